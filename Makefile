@@ -1,0 +1,36 @@
+PYTHON ?= python3
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+PROMPT ?= Explain in two sentences why the sky is blue.
+BIN := .venv/bin
+
+.PHONY: install run test test-slow lint protos
+
+install: .venv/installed
+
+.venv/installed: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Baton needs Python 3.11 or newer: set PYTHON")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
+	@touch $@
+
+# Through the environment, so that quotes in a prompt stay text.
+run: export RUN_MODEL := $(value MODEL)
+run: export RUN_PROMPT := $(value PROMPT)
+run: install
+	$(BIN)/baton generate --model "$$RUN_MODEL" --temperature 0 --max-tokens 128 -- "$$RUN_PROMPT"
+
+test: install
+	$(BIN)/pytest -m 'not slow'
+
+test-slow: install
+	$(BIN)/pytest -m slow
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+protos: install
+	PATH="$(CURDIR)/$(BIN):$$PATH" python -m grpc_tools.protoc -I protos --python_out=protos --grpc_python_out=protos \
+		--mypy_out=quiet:protos protos/baton_protos/v1/*.proto

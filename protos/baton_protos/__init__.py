@@ -1,0 +1,1 @@
+"""Baton's protocols: the .proto files, their generated stubs and the gRPC settings that all parts share."""
