@@ -1,0 +1,1 @@
+"""Workers: models, the engine that schedules them, and the back ends that run them."""

@@ -1,0 +1,47 @@
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from baton_store.catalog.memory import MemoryCatalog
+from baton_store.client import StoreClient
+from baton_store.server import StoreServer
+from tests.support import checkpoints, programs
+
+# Triton chooses between its compiler and its interpreter once, as it is imported.
+os.environ["TRITON_INTERPRET"] = "0" if torch.cuda.is_available() else "1"
+
+settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=[HealthCheck.too_slow])
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs an NVIDIA GPU")
+
+
+@pytest.fixture(scope="session")
+def hybrid(tmp_path_factory):
+    """A small Qwen3.5 checkpoint with an MTP head, in the published layout."""
+    return checkpoints.write_qwen3_5(tmp_path_factory.mktemp("hybrid"))
+
+
+@pytest.fixture
+def redis_server(tmp_path):
+    with programs.RedisServer(tmp_path) as server:
+        yield server
+
+
+@pytest.fixture
+def store_server():
+    server = StoreServer(1 << 40, MemoryCatalog())
+    yield server
+    server.close()
+
+
+@pytest.fixture
+def store(store_server):
+    client = StoreClient(store_server.address, connections=2)
+    yield client
+    client.close()

@@ -1,0 +1,1 @@
+"""The `cpu` back end: plain PyTorch. Its operators define what every other back end must compute."""

@@ -1,0 +1,118 @@
+"""Runs plans with PyTorch, one operator after another. The `cuda` back end builds on it."""
+
+import time
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import psutil
+import torch
+from torch import Tensor
+
+from baton_store.snapshot.schema import Schema, StateSpec
+from baton_workers.backends import Progress
+from baton_workers.backends.reference.ops import ReferenceOps
+from baton_workers.backends.reference.storage import TORCH_DTYPES, Storage, from_numpy, to_numpy
+from baton_workers.checkpoint.loading import load_weights
+from baton_workers.config import EngineConfig
+from baton_workers.engine.capacity import divide_memory
+from baton_workers.engine.outcome import emitted_rows
+from baton_workers.engine.plan import Outcome, Place, Plan, Row
+from baton_workers.engine.step import Sampled, Steps
+from baton_workers.engine.warm_up import warm_up
+from baton_workers.host import usable_cores, usable_memory_bytes
+from baton_workers.models.batch import Layout, Phase, pack_layout
+from baton_workers.models.ops import Ops
+from baton_workers.models.rope import ROPE_TABLE
+
+_HOST_SHARE = 0.7  # Of the host's memory, for all its workers together. The store and Ray need the rest.
+_HOST_PREFILL_TOKENS = 512  # Long enough for efficient products, short enough not to hold up running streams.
+LOADING_SHARE = 0.7  # Of the progress bar; warming up fills the rest.
+
+
+class TorchRunner:
+    asynchronous = False
+
+    def __init__(
+        self, config: EngineConfig, ops: Ops, device: torch.device, budget: int, prefill_tokens: int, progress: Progress
+    ) -> None:
+        model, tensors, self.speculation = config.open()
+        self.vocab_size = model.vocab_size
+        self.schema: Schema = model.schema(config.dtype)
+        prefill_tokens = config.prefill_tokens or prefill_tokens
+        self.capacity = divide_memory(model, config, budget, prefill_tokens, 1 + self.speculation.drafts)
+
+        def place(arrays: list[np.ndarray], dtype: str) -> Tensor:
+            return torch.cat([from_numpy(array).to(device).to(TORCH_DTYPES[dtype]) for array in arrays])
+
+        weights, self.fingerprint = load_weights(
+            model, tensors, config.dtype, place, lambda share: progress("loading weights", LOADING_SHARE * share)
+        )
+        weights[ROPE_TABLE] = place([model.rope.table(self.capacity.positions)], "float32")
+        self.steps = Steps(model, ops, weights)
+        self.storage = self._allocate(device)
+
+    def submit(self, plan: Plan) -> Callable[[], Outcome]:
+        self._prepare(plan)
+        started = time.perf_counter()
+        decoded = self._decode(plan.decodes, plan.drafts) if plan.decodes else None
+        seconds = time.perf_counter() - started
+        prefilled = self._prefill(plan.prefills, plan.drafts) if plan.prefills else None
+        outcome = Outcome(emitted_rows(plan, decoded, prefilled), seconds)
+        return lambda: outcome
+
+    def read(self, spec: StateSpec, place: Place, span: range) -> np.ndarray:
+        return to_numpy(torch.cat(self.storage.wire_views(spec, place, span)))
+
+    def write(self, spec: StateSpec, place: Place, span: range, rows: np.ndarray) -> None:
+        views = self.storage.wire_views(spec, place, span)
+        for view, part in zip(views, self.storage.upload(rows).split([len(view) for view in views]), strict=True):
+            view.copy_(part)
+
+    def read_drafts(self, slot: int) -> list[int]:
+        table = self.storage.memory.table
+        return table.tokens[slot, int(table.known[slot]) :][: int(table.drafts[slot])].tolist()
+
+    def _allocate(self, device: torch.device) -> Storage:
+        return Storage(self.schema, self.capacity, self.vocab_size, device)
+
+    def _prepare(self, plan: Plan) -> None:
+        if plan.admissions:
+            self.storage.admit(plan.admissions)
+        if plan.grants:
+            self.storage.grant(plan.grants)
+        self._draft(plan.redrafts, plan.drafts)
+
+    def _decode(self, rows: Sequence[Row], drafts: int) -> Sampled:
+        slots = [row.slot for row in rows]
+        layout = self._layout(Phase.VERIFY if drafts else Phase.DECODE, slots, [row.tokens for row in rows], 1 + drafts)
+        sampled = self.steps.decode(self.storage.memory, layout)
+        self._draft(slots, drafts)
+        return sampled
+
+    def _prefill(self, rows: Sequence[Row], drafts: int) -> Sampled:
+        layout = self._layout(Phase.PREFILL, [row.slot for row in rows], [row.tokens for row in rows])
+        sampled = self.steps.prefill(self.storage.memory, layout)
+        self._draft([row.slot for row in rows if row.samples], drafts)
+        return sampled
+
+    def _draft(self, slots: Sequence[int], count: int) -> None:
+        if slots and count:
+            self.steps.draft(self.storage.memory, self._layout(Phase.DECODE, slots, [1] * len(slots)), count)
+
+    def _layout(self, phase: Phase, slots: Sequence[int], counts: Sequence[int], width: int | None = None) -> Layout:
+        packed = pack_layout(phase, slots, counts, width=width)
+        return packed.on(self.storage.upload(packed.buffer))
+
+
+def load_on_host(config: EngineConfig, ops: Ops, progress: Progress) -> TorchRunner:
+    cores = min(psutil.cpu_count(logical=False) or 1, usable_cores())
+    torch.set_num_threads(max(cores // config.device_sharers, 1))
+    budget = config.memory_bytes or int(usable_memory_bytes() * _HOST_SHARE / config.device_sharers)
+    return TorchRunner(config, ops, torch.device("cpu"), budget, _HOST_PREFILL_TOKENS, progress)
+
+
+def load_cpu(config: EngineConfig, progress: Progress) -> TorchRunner:
+    runner = load_on_host(config, ReferenceOps(bool(config.saves_states)), progress)
+    progress("warming up", LOADING_SHARE)
+    warm_up(runner, [(1, 2)])
+    return runner

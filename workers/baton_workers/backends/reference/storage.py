@@ -1,0 +1,134 @@
+"""A PyTorch worker's lasting memory: the state pools and the request table, on whichever device."""
+
+import warnings
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from baton_store.snapshot.schema import DTYPES, Kind, Schema, StateSpec
+from baton_workers.engine.capacity import Capacity
+from baton_workers.engine.plan import Admission, PageGrant, Place
+from baton_workers.engine.step import Memory
+from baton_workers.models.batch import COUNT_SHIFT, IN_PROMPT, PADDING_SLOT, STOPS, Table
+
+TORCH_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
+
+_FIELDS = Table._fields
+_INTEGERS = _FIELDS[_FIELDS.index("consumed") : _FIELDS.index("temperature")]
+_FLOATS = _FIELDS[_FIELDS.index("temperature") :]
+
+# Blobs arrive as immutable bytes, which are only ever copied from.
+warnings.filterwarnings("ignore", "The given NumPy array is not writable", module=__name__)
+
+
+def from_numpy(array: np.ndarray) -> Tensor:
+    if array.dtype == DTYPES["bfloat16"]:
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+def to_numpy(tensor: Tensor) -> np.ndarray:
+    if tensor.dtype == torch.bfloat16:
+        return tensor.view(torch.int16).numpy().view(DTYPES["bfloat16"])
+    return tensor.numpy()
+
+
+class Storage:
+    def __init__(self, schema: Schema, capacity: Capacity, vocab_size: int, device: torch.device) -> None:
+        self.device = device
+        self._capacity, self._vocab_size = capacity, vocab_size
+        slots = capacity.slots + 1
+
+        # Left uninitialised, so that a host commits only the memory that requests come to use.
+        self._pools: dict[str, Tensor] = {}
+        for spec in schema:
+            rows = (capacity.pages + 1, capacity.page_tokens) if spec.kind is Kind.PAGED else (slots,)
+            pool = torch.empty(spec.layers, *rows, *spec.shape, dtype=TORCH_DTYPES[spec.dtype], device=device)
+            pool[:, PADDING_SLOT] = 0
+            self._pools[spec.name] = pool
+        self._slot_pools = [self._pools[spec.name] for spec in schema if spec.kind is Kind.SLOT]
+
+        # The table's small fields are rows of two matrices, so that admitting requests takes two writes.
+        self._integers = torch.zeros(len(_INTEGERS), slots, dtype=torch.int64, device=device)
+        self._floats = torch.zeros(len(_FLOATS), slots, device=device)
+        table = Table(
+            self._lazy_zeros(slots, capacity.positions),
+            self._lazy_zeros(slots, capacity.pages_for(capacity.positions)),
+            torch.empty(slots, vocab_size, dtype=torch.int32, device=device),
+            torch.empty(slots, vocab_size, device=device),
+            *self._integers,
+            *self._floats,
+        )
+        table.logprobs[PADDING_SLOT] = -1
+        self.memory = Memory(table, {name: list(pool) for name, pool in self._pools.items()})
+
+    def upload(self, array: np.ndarray) -> Tensor:
+        """Without waiting for the steps that are queued on the device."""
+        tensor = from_numpy(array)
+        return tensor if self.device.type == "cpu" else tensor.pin_memory().to(self.device, non_blocking=True)
+
+    def admit(self, admissions: Sequence[Admission]) -> None:
+        table = self.memory.table
+        slots = self.upload(np.array([admission.slot for admission in admissions]))
+        integers = [_integer_fields(admission) for admission in admissions]
+        self._integers[:, slots] = self.upload(np.array([[row[name] for row in integers] for name in _INTEGERS]))
+        floats = [[getattr(admission.sampler, name) for admission in admissions] for name in _FLOATS]
+        self._floats[:, slots] = self.upload(np.array(floats, np.float32))
+
+        for admission, fields in zip(admissions, integers, strict=True):
+            tokens = np.array([*admission.tokens, *admission.drafts], np.int32)
+            table.tokens[admission.slot, : len(tokens)] = self.upload(tokens)
+            if fields["adjusted"]:
+                marks, bias = _adjustments(admission, self._vocab_size)
+                table.marks[admission.slot], table.bias[admission.slot] = self.upload(marks), self.upload(bias)
+        if fresh := [admission.slot for admission in admissions if not admission.consumed]:
+            fresh_slots = self.upload(np.array(fresh))
+            for pool in self._slot_pools:
+                pool.index_fill_(1, fresh_slots, 0)
+
+    def grant(self, grants: Sequence[PageGrant]) -> None:
+        slots, places, pages = self.upload(np.array(grants, np.int32)).T
+        self.memory.table.pages[slots, places] = pages
+
+    def wire_views(self, spec: StateSpec, place: Place, span: range) -> list[Tensor]:
+        """Views of a pool that, joined along their first axis, are a blob's rows."""
+        pool, size = self._pools[spec.name], self._capacity.page_tokens
+        if spec.kind is Kind.SLOT:
+            return [pool[span.start : span.stop, place.slot]]
+        return [
+            pool[:, place.pages[first // size], max(span.start - first, 0) : span.stop - first].transpose(0, 1)
+            for first in range(span.start - span.start % size, span.stop, size)
+        ]
+
+    def _lazy_zeros(self, *shape: int) -> Tensor:
+        if self.device.type == "cpu":  # NumPy takes zeroed pages from the system without touching them.
+            return torch.from_numpy(np.zeros(shape, np.int32))
+        return torch.zeros(shape, dtype=torch.int32, device=self.device)
+
+
+def _integer_fields(admission: Admission) -> dict[str, int]:
+    sampler = admission.sampler
+    penalised = sampler.repetition_penalty != 1 or sampler.presence_penalty or sampler.frequency_penalty
+    return {
+        "consumed": admission.consumed,
+        "known": len(admission.tokens),
+        "drafts": len(admission.drafts),
+        "adjusted": int(bool(penalised or sampler.logit_bias or sampler.min_tokens)),
+        "min_length": admission.prompt_length + sampler.min_tokens,
+        "top_k": sampler.top_k,
+        "seed": sampler.seed,
+        "logprobs": sampler.logprobs if sampler.HasField("logprobs") else -1,
+    }
+
+
+def _adjustments(admission: Admission, vocab_size: int) -> tuple[np.ndarray, np.ndarray]:
+    prompt, answer = np.split(np.array(admission.tokens), [admission.prompt_length])
+    marks = np.bincount(answer, minlength=vocab_size).astype(np.int32) << COUNT_SHIFT
+    marks[prompt] |= IN_PROMPT
+    marks[list(admission.sampler.stop_token_ids)] |= STOPS
+    bias = np.zeros(vocab_size, np.float32)
+    for token, value in admission.sampler.logit_bias.items():
+        bias[token] = value
+    return marks, bias

@@ -1,0 +1,76 @@
+"""Divides a worker's memory into slots and pages."""
+
+from dataclasses import dataclass
+
+from baton_store.snapshot.schema import DTYPES, Kind, row_bytes
+from baton_workers.config import EngineConfig
+from baton_workers.errors import SetupError
+from baton_workers.models.batch import MAX_DRAFTS
+from baton_workers.models.decoder import Model
+
+# Positions past the context that speculation may write: a step in flight, the next one, and the drafts after that.
+CONTEXT_SLACK = 4 * (MAX_DRAFTS + 1)
+
+_MIN_CONTEXT = 256  # Below this, a context that was cut to fit is of no use.
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """Slots and pages count from 1: the pools also hold number 0, for padding."""
+
+    slots: int
+    pages: int
+    page_tokens: int
+    max_context: int
+    prefill_tokens: int  # A step.
+
+    @property
+    def positions(self) -> int:
+        return self.max_context + CONTEXT_SLACK
+
+    def pages_for(self, tokens: int) -> int:
+        return -(-tokens // self.page_tokens)
+
+
+def divide_memory(model: Model, config: EngineConfig, budget: int, prefill_tokens: int, step_width: int) -> Capacity:
+    """Weights and a step's activations come first. Slots may take half of the rest, and pages get what they leave."""
+    schema, context = model.schema(config.dtype), config.max_context or model.max_context
+    step_bytes, row_workspace = _workspace(model, config, prefill_tokens, step_width)
+    weight_bytes = model.weight_bytes(config.dtype) + context * model.rope.dims * 4
+    room = budget - weight_bytes - step_bytes
+
+    table_bytes = 8 * model.vocab_size + 4 * (context + context // config.page_tokens)
+    slot_bytes = row_bytes(schema, Kind.SLOT) + table_bytes + row_workspace
+    page_bytes = row_bytes(schema, Kind.PAGED) * config.page_tokens
+
+    def pages_for(tokens: int) -> int:
+        return -(-(tokens + CONTEXT_SLACK) // config.page_tokens)
+
+    required_pages = pages_for(config.max_context or min(context, _MIN_CONTEXT))
+    slot_room = min(room // 2, room - (required_pages + 1) * page_bytes)
+    slots = min(config.max_requests, slot_room // slot_bytes - 1)
+    if slots < 1:
+        needed = weight_bytes + step_bytes + max(4 * slot_bytes, 2 * slot_bytes + (required_pages + 1) * page_bytes)
+        raise SetupError(
+            f"the model needs {needed / 2**30:.2f} GiB ({weight_bytes / 2**30:.2f} for weights), but this worker has "
+            f"{max(budget, 0) / 2**30:.2f} GiB; use fewer workers, a smaller --max-context or more --worker-memory"
+        )
+
+    pages = slots * pages_for(context)
+    if page_bytes:
+        pages = min(pages, (room - (slots + 1) * slot_bytes) // page_bytes - 1)
+    context = min(context, pages * config.page_tokens - CONTEXT_SLACK)
+    return Capacity(slots, pages, config.page_tokens, context, prefill_tokens)
+
+
+def _workspace(model: Model, config: EngineConfig, prefill_tokens: int, step_width: int) -> tuple[int, int]:
+    """Upper bounds on the bytes of activations: for a full prefill step, and for each request in a step."""
+    item = DTYPES[config.dtype].itemsize
+    widest = max(sum(shape[0] for shape in w.sources.values()) for b in model.blocks for w in b.weights().values())
+    token_bytes = 5 * widest * item
+    logits_bytes = model.vocab_size * (item + 4)  # With the sampler's float32 scratch row.
+    verify_bytes = 0
+    if step_width > 1:  # Every layer keeps its inputs, or its states, until the commit.
+        saved = row_bytes(model.schema(config.dtype), Kind.SLOT) if config.saves_states else 0
+        verify_bytes = len(model.blocks) * widest * item + saved
+    return prefill_tokens * token_bytes, logits_bytes + step_width * (token_bytes + logits_bytes + verify_bytes)

@@ -1,0 +1,22 @@
+"""One pre-norm layer."""
+
+from baton_workers.models.batch import Array
+from baton_workers.models.parts import Mixer, Norm, Pass, SwiGlu, Weight
+
+
+class Block:
+    def __init__(self, module: str, mixer: Mixer, feed_forward: SwiGlu, like: Norm) -> None:
+        """Its two norms have the width, epsilon and offset of `like`."""
+        self.mixer, self.feed_forward = mixer, feed_forward
+        self.mixer_norm = like.named(f"{module}.input_layernorm")
+        self.feed_forward_norm = like.named(f"{module}.post_attention_layernorm")
+
+    def weights(self) -> dict[str, Weight]:
+        norms = self.mixer_norm.weights() | self.feed_forward_norm.weights()
+        return norms | self.mixer.weights() | self.feed_forward.weights()
+
+    def __call__(self, run: Pass, x: Array, residual: Array | None) -> tuple[Array, Array]:
+        """The stream is x + residual. Each sum is left to the next norm, which does both in one pass."""
+        x, residual = self.mixer_norm(run, x, residual)
+        x, residual = self.feed_forward_norm(run, self.mixer(run, x), residual)
+        return self.feed_forward(run, x), residual

@@ -1,0 +1,46 @@
+"""From a config.json to a model."""
+
+from collections.abc import Callable, Collection
+from dataclasses import replace
+
+from baton_workers.checkpoint.settings import Settings
+from baton_workers.errors import SetupError
+from baton_workers.models import llama, qwen3_5
+from baton_workers.models.decoder import LM_HEAD, Model
+from baton_workers.models.mtp import MTP_PREFIX
+
+FAMILIES: dict[str, Callable[[Settings], Model]] = {
+    "llama": llama.llama,
+    "qwen2": llama.qwen2,
+    "qwen3": llama.qwen3,
+    "qwen3_5": qwen3_5.qwen3_5,
+    "qwen3_5_text": qwen3_5.qwen3_5,
+}
+
+
+def text_settings(config: Settings) -> Settings:
+    """The language model's settings. A multimodal config nests them, but decides itself whether embeddings are tied."""
+    if "text_config" not in config:
+        return config
+    text = config.section("text_config")
+    tied = config.flag("tie_word_embeddings", text.flag("tie_word_embeddings", False))
+    return Settings(text.values | {"tie_word_embeddings": tied}, text.origin)
+
+
+def build_model(config: Settings, stored_names: Collection[str] | None = None) -> Model:
+    """Where the checkpoint's tensor names are given, they settle what configs often leave open."""
+    family = config.choice("model_type", FAMILIES)
+    for architecture in config.items("architectures", []):
+        if not str(architecture).endswith(("ForCausalLM", "ForConditionalGeneration")):
+            raise SetupError(f"{config.origin}: the architecture {architecture} does not generate text")
+    for key in ("quantization_config", "quantization"):
+        if key in config:
+            config.refuse(key, "is not supported: Baton reads unquantised weights only")
+    text = text_settings(config)
+    text.choice("hidden_act", ["silu"], "silu")
+
+    model = FAMILIES[family](text)
+    if stored_names is None:
+        return model if text.values.get("mtp_num_hidden_layers") else replace(model, head=None)
+    has_head = any(name.startswith(MTP_PREFIX) for name in stored_names)
+    return replace(model, tied=model.tied and LM_HEAD not in stored_names, head=model.head if has_head else None)

@@ -1,0 +1,103 @@
+"""The seam between models and back ends: each operator here is where one would write a kernel.
+
+Activations are packed, [token, ...], and have the model's dtype. Gates, sums and recurrent state are float32. An
+operator that changes a pool returns it, so that a back end may mutate, donate or rebind. `backends/reference` gives
+every operator's exact meaning.
+"""
+
+from typing import NamedTuple, Protocol
+
+from baton_workers.models.batch import Array, Batch, Layout, Table
+
+
+class DeltaInputs(NamedTuple):
+    """Raw inputs of the gated delta rule. They double as the journal from which accepted tokens are replayed."""
+
+    q: Array  # [token, key head, key]
+    k: Array  # [token, key head, key]
+    v: Array  # [token, value head, value]
+    a: Array  # [token, value head]: log-decay = −exp(a_log)·softplus(a + dt_bias)
+    b: Array  # [token, value head]: β = σ(b)
+    a_log: Array  # [value head]
+    dt_bias: Array  # [value head]
+
+
+class HeadNorms(NamedTuple):
+    q: Array
+    k: Array
+    eps: float
+
+
+class Logprobs(NamedTuple):
+    """Defined only for rows that asked, and only as far as they asked."""
+
+    values: Array  # [row, 1 + MAX_TOP_LOGPROBS]: the sampled token's, then the likeliest tokens'.
+    top_ids: Array  # [row, MAX_TOP_LOGPROBS]
+
+
+class ModelOps(Protocol):
+    saves_states: bool
+    """How a verify step commits: by selecting a saved state if true, else by replaying its inputs."""
+
+    def embed(self, table: Array, ids: Array) -> Array: ...
+
+    def linear(self, x: Array, weight: Array, bias: Array | None = None) -> Array: ...
+
+    def join(self, left: Array, right: Array) -> Array:
+        """Concatenates along the last axis."""
+
+    def add_norm(self, x: Array, residual: Array | None, weight: Array, eps: float) -> tuple[Array, Array]:
+        """The RMS norm of x + residual, and that sum."""
+
+    def gated_norm(self, x: Array, gate: Array, weight: Array, eps: float) -> Array:
+        """Each head's RMS norm, times SiLU(gate)."""
+
+    def swiglu(self, gate_up: Array) -> Array: ...
+
+    def rope_and_cache(
+        self, q: Array, k: Array, v: Array, norms: HeadNorms | None, rope: Array, cache: Array, batch: Batch
+    ) -> tuple[Array, Array]:
+        """Normalises and rotates q and k, and writes k and v to their pages. Returns q and the cache."""
+
+    def attend(self, q: Array, gate: Array | None, cache: Array, batch: Batch) -> Array:
+        """Causal attention over the cache, times σ(gate)."""
+
+    def conv(self, x: Array, weight: Array, windows: Array, batch: Batch) -> tuple[Array, Array]:
+        """Causal depthwise convolution, then SiLU. Windows advance unless the batch verifies."""
+
+    def accept_window(self, x: Array, windows: Array, layout: Layout, kept: Array) -> Array:
+        """Advances each window past its row's first `kept` tokens; not at all if the row has no such count."""
+
+    def delta_rule(self, inputs: DeltaInputs, states: Array, batch: Batch) -> tuple[Array, Array]:
+        """Outputs, [token, value head, value], and the pool. States advance unless the batch verifies."""
+
+    def verify_with_states(self, inputs: DeltaInputs, states: Array, batch: Batch) -> tuple[Array, Array]:
+        """Outputs, and the state after each token: a row's last is its final state. The pool stays as it is."""
+
+    def accept_state(self, saved: Array, states: Array, layout: Layout, kept: Array) -> Array:
+        """Takes the state saved after each row's first `kept` tokens; the live one if the row has no such count."""
+
+    def replay(self, inputs: DeltaInputs, states: Array, batch: Batch, kept: Array) -> Array:
+        """Runs the recurrence again over each row's first `kept` tokens, for the state alone."""
+
+    def put_rows(self, pool: Array, slots: Array, rows: Array) -> Array: ...
+
+
+class Ops(ModelOps, Protocol):
+    """What a step needs besides the model."""
+
+    def sample(self, logits: Array, table: Table, slots: Array, positions: Array) -> Array:
+        """The token for each row's position, or -1 where the logits are not finite or every token is ruled out."""
+
+    def logprobs(self, logits: Array, table: Table, slots: Array, sampled: Array) -> Logprobs: ...
+
+    def count_kept(self, table: Table, layout: Layout, sampled: Array) -> Array:
+        """For each verified row: 1, plus its leading drafts that equal what was sampled in their place."""
+
+    def advance(self, table: Table, layout: Layout, sampled: Array, kept: Array) -> Table:
+        """Marks `kept` tokens of each row consumed, records what was sampled after them, and drops the drafts."""
+
+    def add_draft(self, table: Table, slots: Array, index: int, tokens: Array) -> Table: ...
+
+    def draft_ngrams(self, table: Table, slots: Array, count: int) -> Table:
+        """Drafts what followed the latest earlier occurrence of each request's last few tokens, if there is one."""

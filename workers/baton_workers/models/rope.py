@@ -1,0 +1,50 @@
+"""Rotary position embeddings, as a table that every back end reads."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from baton_workers.checkpoint.settings import Settings
+
+ROPE_TABLE = "rope"  # Its name among the weights.
+
+
+@dataclass(frozen=True)
+class Rope:
+    dims: int  # The leading dimensions of a head that rotate; i pairs with i + dims/2.
+    theta: float
+    factor: float = 1  # Slow pairs turn this many times slower.
+    # A pair counts as slow below the first number of turns within `original_context`, and as fast above the second.
+    ramp: tuple[float, float] | None = None
+    original_context: int = 0
+
+    @classmethod
+    def read(cls, config: Settings, head_dim: int, rotary_share: float = 1) -> "Rope":
+        """transformers 5 writes `rope_parameters`; older releases wrote `rope_scaling` beside top-level keys."""
+        rope = config.section("rope_scaling" if "rope_scaling" in config else "rope_parameters")
+        share = rope.number("partial_rotary_factor", config.number("partial_rotary_factor", rotary_share))
+        dims = int(head_dim * share)
+        if dims % 2 or not 0 < dims <= head_dim:
+            rope.refuse("partial_rotary_factor", f"leaves {dims} of {head_dim} dimensions to rotate in pairs")
+        theta = rope.number("rope_theta", config.number("rope_theta", 10_000))
+        match rope.choice("type" if "type" in rope else "rope_type", ["default", "linear", "llama3"], "default"):
+            case "linear":
+                return cls(dims, theta, rope.number("factor"))
+            case "llama3":
+                ramp = rope.number("low_freq_factor"), rope.number("high_freq_factor")
+                return cls(dims, theta, rope.number("factor"), ramp, rope.size("original_max_position_embeddings"))
+        return cls(dims, theta)
+
+    def table(self, positions: int) -> np.ndarray:
+        """[position, dims]: the cosines, then the sines."""
+        speeds = self.theta ** (-np.arange(0, self.dims, 2) / self.dims)  # Radians a token.
+        fastness = np.zeros_like(speeds)
+        if self.ramp:
+            slow, fast = self.ramp
+            turns = self.original_context * speeds / (2 * math.pi)
+            fastness = np.clip((turns - slow) / max(fast - slow, 1e-9), 0, 1)
+        speeds *= fastness + (1 - fastness) / self.factor
+        # Rounded to float32 as it was in training.
+        angles = np.outer(np.arange(positions, dtype=np.float32), speeds.astype(np.float32))
+        return np.concatenate([np.cos(angles), np.sin(angles)], axis=1)

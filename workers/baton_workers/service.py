@@ -1,0 +1,126 @@
+"""A worker as a gRPC server. It answers from the start, so that a gateway can watch it load."""
+
+import logging
+import os
+import queue
+import sys
+import threading
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
+
+import grpc
+from google.protobuf.empty_pb2 import Empty
+
+from baton_protos.transport import internal_server
+from baton_protos.v1 import worker_pb2_grpc
+from baton_protos.v1.inference_pb2 import WorkerStatus
+from baton_protos.v1.worker_pb2 import Command, Progress, Report, WorkerDescription
+from baton_store.client import StoreClient
+from baton_store.snapshot.codec import size_bound
+from baton_workers.backends import load_runner
+from baton_workers.config import EngineConfig
+from baton_workers.engine.loop import Engine
+from baton_workers.engine.transfer import STREAMS
+from baton_workers.errors import SetupError
+
+log = logging.getLogger(__name__)
+
+_THREADS = 32  # Each session holds one.
+_SWITCH_SECONDS = 0.0005  # By default a busy gRPC thread could keep the step loop from the GIL for 5 ms.
+
+Outbox = queue.SimpleQueue[list[Progress] | None]
+
+
+class WorkerServer(worker_pb2_grpc.WorkerServicer):
+    def __init__(self, id: str, role: str, config: EngineConfig, store_address: str, host: str = "127.0.0.1") -> None:
+        sys.setswitchinterval(_SWITCH_SECONDS)
+        self._identity = WorkerStatus(id=id, role=role, backend=config.backend, pid=os.getpid())
+        self._loading = WorkerStatus(state="loading", detail="starting")
+        self._engine: Engine | None = None
+        self._store = StoreClient(store_address, STREAMS)
+        self._lock = threading.Lock()
+        self._owners: dict[str, Outbox] = {}  # The session of each live job.
+        self._server, self.address = internal_server(host, _THREADS)
+        worker_pb2_grpc.add_WorkerServicer_to_server(self, self._server)
+        self._server.start()
+        threading.Thread(target=self._load, args=[config], name="loader", daemon=True).start()
+
+    def close(self) -> None:
+        self._server.stop(grace=None).wait()
+        if self._engine:
+            self._engine.close()
+        self._store.close()
+
+    def Describe(self, request: Empty, context: grpc.ServicerContext) -> WorkerDescription:
+        engine = self._engine
+        description = WorkerDescription(status=engine.status() if engine else self._loading)
+        description.status.MergeFrom(self._identity)
+        if engine:
+            description.snapshot_fixed_bytes, description.snapshot_bytes_per_token = size_bound(engine.runner.schema)
+        return description
+
+    def Session(self, request_iterator: Iterator[Command], context: grpc.ServicerContext) -> Iterator[Report]:
+        if not self._engine:
+            context.abort(grpc.StatusCode.UNAVAILABLE, "the worker has not loaded its model")
+        outbox: Outbox = queue.SimpleQueue()
+        threading.Thread(target=self._obey, args=[self._engine, request_iterator, outbox], daemon=True).start()
+        while (progress := outbox.get()) is not None:
+            # If the gateway has fallen behind, several steps go in one message.
+            for _ in range(outbox.qsize()):
+                if (more := outbox.get()) is None:
+                    return
+                progress += more
+            yield Report(progress=progress)
+
+    def _load(self, config: EngineConfig) -> None:
+        def show(activity: str, share: float) -> None:
+            self._loading = WorkerStatus(state="loading", detail=activity, progress=share)
+
+        try:
+            self._engine = Engine(load_runner(config, show), self._store, self._deliver)
+        except SetupError as error:
+            self._loading = WorkerStatus(state="failed", detail=str(error))
+        except Exception as error:
+            log.exception("loading failed")
+            self._loading = WorkerStatus(state="failed", detail=f"{type(error).__name__}: {error}")
+
+    def _obey(self, engine: Engine, commands: Iterator[Command], outbox: Outbox) -> None:
+        with suppress(grpc.RpcError):  # The gateway has gone.
+            for command in commands:
+                match command.WhichOneof("action"):
+                    case "start":
+                        with self._lock:
+                            known = command.start.id in self._owners
+                            self._owners.setdefault(command.start.id, outbox)
+                        if known:
+                            outbox.put(
+                                [Progress(job_id=command.start.id, end=Progress.FAILED, error="its id is taken")]
+                            )
+                        else:
+                            engine.start(command.start)
+                    case "cancel":
+                        self._cancel(engine, command.cancel)
+                    case "export":
+                        engine.export(command.export.job_id, command.export.key)
+        with self._lock:
+            orphans = [job_id for job_id, owner in self._owners.items() if owner is outbox]
+        for job_id in orphans:
+            self._cancel(engine, job_id)
+        outbox.put(None)
+
+    def _cancel(self, engine: Engine, job_id: str) -> None:
+        with self._lock:
+            self._owners.pop(job_id, None)
+        engine.cancel(job_id)
+
+    def _deliver(self, reports: list[Progress]) -> None:
+        by_owner: dict[Outbox, list[Progress]] = defaultdict(list)
+        with self._lock:
+            for progress in reports:
+                if owner := self._owners.get(progress.job_id):
+                    by_owner[owner].append(progress)
+                    if progress.end != Progress.RUNNING:
+                        del self._owners[progress.job_id]
+        for owner, progress_list in by_owner.items():
+            owner.put(progress_list)
