@@ -38,13 +38,14 @@ class EngineConfig:
     backend: str = "cpu"
     dtype: str = "float32"
     random_weights: bool = False
-    speculation: Speculation = Speculation()  # noqa: RUF009 (frozen)
+    speculation: Speculation = Speculation()
     max_context: int | None = None  # Unless given, as much of the model's as memory holds.
     max_requests: int = 256
     memory_bytes: int | None = None  # For weights, state and workspace. Unless given, an even share of the device.
     device_sharers: int = 1  # Workers on this device, this one included.
     page_tokens: int = 64
     prefill_tokens: int | None = None  # A step. Unless given, the back end's choice.
+    plain_operators: bool = False  # Leave the back end's own kernels aside.
     saves_states: bool | None = None  # How verify steps commit. Unless given, the back end's choice.
 
     def open(self) -> tuple[Model, Tensors, Speculation]:

@@ -3,14 +3,12 @@
 import os
 from collections.abc import Callable
 
+from baton_workers.backends.base import Progress
 from baton_workers.config import EngineConfig
 from baton_workers.engine.plan import Runner
 from baton_workers.errors import SetupError
 
 BACKENDS = ("cpu", "cuda", "cuda-sim")
-
-Progress = Callable[[str, float], None]
-"""Told what is being done, and how much of the start-up is over (0 to 1)."""
 
 
 def load_runner(config: EngineConfig, progress: Progress = lambda activity, share: None) -> Runner:

@@ -1,14 +1,19 @@
 """From what the user typed to a folder on this machine."""
 
+import os
 from collections.abc import Callable
 from pathlib import Path
 
 import huggingface_hub
 from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, HFValidationError, RepositoryNotFoundError
+from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from baton_workers.checkpoint.settings import Settings
 from baton_workers.checkpoint.tensors import INDEX_FILE, shard_names
 from baton_workers.errors import SetupError
+
+DEMO = "demo"  # The name of the bundled model. A folder of that name is ./demo.
+DEMO_FOLDER = Path(__file__).with_name("demo")
 
 _SMALL_FILES = [
     "config.json",
@@ -23,15 +28,15 @@ _SMALL_FILES = [
 
 
 def locate(model: str, *, weights: bool, check: Callable[[Settings], object]) -> Path:
-    """The folder of `model`, downloaded if it is a hub name. `check` sees config.json before any weights are fetched."""
-    folder = Path(model).expanduser()
+    """The folder of `model`, downloaded if it is a hub name. `check` sees config.json before weights are fetched."""
+    folder = DEMO_FOLDER if model == DEMO else Path(os.path.expanduser(model))
     if model and folder.is_dir():
         check(Settings.read(folder / "config.json"))
         return folder.resolve()
     if folder.exists() or model.startswith((".", "/", "~")) or not model:
         raise SetupError(f"{model!r} is not a folder; give the folder that holds config.json, or a Hugging Face name")
 
-    with huggingface_hub.utils.disable_progress_bars():
+    with disable_progress_bars():
         folder = _download(model, _SMALL_FILES)
     check(Settings.read(folder / "config.json"))
     if weights and (missing := [name for name in shard_names(folder) if not (folder / name).exists()]):

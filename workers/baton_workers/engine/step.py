@@ -64,7 +64,7 @@ class Steps:
             run = self._pass(memory, Batch.of(layout, memory.table, shift=index - 1))
             if index:
                 hidden = head(run, self._next_embeddings(run, memory.table), hidden)
-            # With the noise that the model will use at this position, so that a good guess is accepted even when sampling.
+            # With the noise that the model will use at this position, so that good guesses survive sampling.
             tokens = self.ops.sample(self.model.logits(run, hidden), memory.table, slots, run.batch.positions + 2)
             memory.table = self.ops.add_draft(memory.table, slots, index, tokens)
 

@@ -1,1 +1,1 @@
-"""The `cuda` back end: Triton kernels, cuBLAS and CUDA graphs. As `cuda-sim`, the same kernels in Triton's interpreter."""
+"""The `cuda` back end: Triton kernels, cuBLAS and CUDA graphs. `cuda-sim` interprets the same kernels."""

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from baton_store.snapshot.schema import StateSpec
-from baton_workers.backends import Progress
+from baton_workers.backends.base import LOADING_SHARE, Progress
 from baton_workers.backends.cuda.graphs import DecodeGraphs
 from baton_workers.backends.cuda.ops import TritonOps
-from baton_workers.backends.reference.runner import LOADING_SHARE, TorchRunner, load_on_host
+from baton_workers.backends.reference.runner import TorchRunner, load_on_host
 from baton_workers.backends.reference.storage import Storage, to_numpy
 from baton_workers.config import EngineConfig
 from baton_workers.engine.outcome import emitted_rows

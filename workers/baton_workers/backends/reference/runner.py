@@ -8,47 +8,31 @@ import psutil
 import torch
 from torch import Tensor
 
-from baton_store.snapshot.schema import Schema, StateSpec
-from baton_workers.backends import Progress
+from baton_store.snapshot.schema import StateSpec
+from baton_workers.backends.base import HOST_PREFILL_TOKENS, LOADING_SHARE, LoadedModel, Progress, host_budget
 from baton_workers.backends.reference.ops import ReferenceOps
 from baton_workers.backends.reference.storage import TORCH_DTYPES, Storage, from_numpy, to_numpy
-from baton_workers.checkpoint.loading import load_weights
 from baton_workers.config import EngineConfig
-from baton_workers.engine.capacity import divide_memory
 from baton_workers.engine.outcome import emitted_rows
 from baton_workers.engine.plan import Outcome, Place, Plan, Row
 from baton_workers.engine.step import Sampled, Steps
 from baton_workers.engine.warm_up import warm_up
-from baton_workers.host import usable_cores, usable_memory_bytes
+from baton_workers.host import usable_cores
 from baton_workers.models.batch import Layout, Phase, pack_layout
 from baton_workers.models.ops import Ops
-from baton_workers.models.rope import ROPE_TABLE
-
-_HOST_SHARE = 0.7  # Of the host's memory, for all its workers together. The store and Ray need the rest.
-_HOST_PREFILL_TOKENS = 512  # Long enough for efficient products, short enough not to hold up running streams.
-LOADING_SHARE = 0.7  # Of the progress bar; warming up fills the rest.
 
 
-class TorchRunner:
+class TorchRunner(LoadedModel):
     asynchronous = False
 
     def __init__(
         self, config: EngineConfig, ops: Ops, device: torch.device, budget: int, prefill_tokens: int, progress: Progress
     ) -> None:
-        model, tensors, self.speculation = config.open()
-        self.vocab_size = model.vocab_size
-        self.schema: Schema = model.schema(config.dtype)
-        prefill_tokens = config.prefill_tokens or prefill_tokens
-        self.capacity = divide_memory(model, config, budget, prefill_tokens, 1 + self.speculation.drafts)
-
         def place(arrays: list[np.ndarray], dtype: str) -> Tensor:
             return torch.cat([from_numpy(array).to(device).to(TORCH_DTYPES[dtype]) for array in arrays])
 
-        weights, self.fingerprint = load_weights(
-            model, tensors, config.dtype, place, lambda share: progress("loading weights", LOADING_SHARE * share)
-        )
-        weights[ROPE_TABLE] = place([model.rope.table(self.capacity.positions)], "float32")
-        self.steps = Steps(model, ops, weights)
+        super().__init__(config, budget, prefill_tokens, place, progress)
+        self.steps = Steps(self.model, ops, self.weights)
         self.storage = self._allocate(device)
 
     def submit(self, plan: Plan) -> Callable[[], Outcome]:
@@ -107,8 +91,7 @@ class TorchRunner:
 def load_on_host(config: EngineConfig, ops: Ops, progress: Progress) -> TorchRunner:
     cores = min(psutil.cpu_count(logical=False) or 1, usable_cores())
     torch.set_num_threads(max(cores // config.device_sharers, 1))
-    budget = config.memory_bytes or int(usable_memory_bytes() * _HOST_SHARE / config.device_sharers)
-    return TorchRunner(config, ops, torch.device("cpu"), budget, _HOST_PREFILL_TOKENS, progress)
+    return TorchRunner(config, ops, torch.device("cpu"), host_budget(config), HOST_PREFILL_TOKENS, progress)
 
 
 def load_cpu(config: EngineConfig, progress: Progress) -> TorchRunner:

@@ -8,16 +8,13 @@ import torch
 from torch import Tensor
 
 from baton_store.snapshot.schema import DTYPES, Kind, Schema, StateSpec
+from baton_workers.engine import admissions as fields
 from baton_workers.engine.capacity import Capacity
 from baton_workers.engine.plan import Admission, PageGrant, Place
 from baton_workers.engine.step import Memory
-from baton_workers.models.batch import COUNT_SHIFT, IN_PROMPT, PADDING_SLOT, STOPS, Table
+from baton_workers.models.batch import PADDING_SLOT, Table
 
 TORCH_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
-
-_FIELDS = Table._fields
-_INTEGERS = _FIELDS[_FIELDS.index("consumed") : _FIELDS.index("temperature")]
-_FLOATS = _FIELDS[_FIELDS.index("temperature") :]
 
 # Blobs arrive as immutable bytes, which are only ever copied from.
 warnings.filterwarnings("ignore", "The given NumPy array is not writable", module=__name__)
@@ -51,8 +48,8 @@ class Storage:
         self._slot_pools = [self._pools[spec.name] for spec in schema if spec.kind is Kind.SLOT]
 
         # The table's small fields are rows of two matrices, so that admitting requests takes two writes.
-        self._integers = torch.zeros(len(_INTEGERS), slots, dtype=torch.int64, device=device)
-        self._floats = torch.zeros(len(_FLOATS), slots, device=device)
+        self._integers = torch.zeros(len(fields.INTEGER_FIELDS), slots, dtype=torch.int64, device=device)
+        self._floats = torch.zeros(len(fields.FLOAT_FIELDS), slots, device=device)
         table = Table(
             self._lazy_zeros(slots, capacity.positions),
             self._lazy_zeros(slots, capacity.pages_for(capacity.positions)),
@@ -72,16 +69,13 @@ class Storage:
     def admit(self, admissions: Sequence[Admission]) -> None:
         table = self.memory.table
         slots = self.upload(np.array([admission.slot for admission in admissions]))
-        integers = [_integer_fields(admission) for admission in admissions]
-        self._integers[:, slots] = self.upload(np.array([[row[name] for row in integers] for name in _INTEGERS]))
-        floats = [[getattr(admission.sampler, name) for admission in admissions] for name in _FLOATS]
-        self._floats[:, slots] = self.upload(np.array(floats, np.float32))
-
-        for admission, fields in zip(admissions, integers, strict=True):
-            tokens = np.array([*admission.tokens, *admission.drafts], np.int32)
+        self._integers[:, slots] = self.upload(fields.integer_fields(admissions))
+        self._floats[:, slots] = self.upload(fields.float_fields(admissions))
+        for admission in admissions:
+            tokens = fields.token_row(admission)
             table.tokens[admission.slot, : len(tokens)] = self.upload(tokens)
-            if fields["adjusted"]:
-                marks, bias = _adjustments(admission, self._vocab_size)
+            if fields.is_adjusted(admission):
+                marks, bias = fields.marks_and_bias(admission, self._vocab_size)
                 table.marks[admission.slot], table.bias[admission.slot] = self.upload(marks), self.upload(bias)
         if fresh := [admission.slot for admission in admissions if not admission.consumed]:
             fresh_slots = self.upload(np.array(fresh))
@@ -106,29 +100,3 @@ class Storage:
         if self.device.type == "cpu":  # NumPy takes zeroed pages from the system without touching them.
             return torch.from_numpy(np.zeros(shape, np.int32))
         return torch.zeros(shape, dtype=torch.int32, device=self.device)
-
-
-def _integer_fields(admission: Admission) -> dict[str, int]:
-    sampler = admission.sampler
-    penalised = sampler.repetition_penalty != 1 or sampler.presence_penalty or sampler.frequency_penalty
-    return {
-        "consumed": admission.consumed,
-        "known": len(admission.tokens),
-        "drafts": len(admission.drafts),
-        "adjusted": int(bool(penalised or sampler.logit_bias or sampler.min_tokens)),
-        "min_length": admission.prompt_length + sampler.min_tokens,
-        "top_k": sampler.top_k,
-        "seed": sampler.seed,
-        "logprobs": sampler.logprobs if sampler.HasField("logprobs") else -1,
-    }
-
-
-def _adjustments(admission: Admission, vocab_size: int) -> tuple[np.ndarray, np.ndarray]:
-    prompt, answer = np.split(np.array(admission.tokens), [admission.prompt_length])
-    marks = np.bincount(answer, minlength=vocab_size).astype(np.int32) << COUNT_SHIFT
-    marks[prompt] |= IN_PROMPT
-    marks[list(admission.sampler.stop_token_ids)] |= STOPS
-    bias = np.zeros(vocab_size, np.float32)
-    for token, value in admission.sampler.logit_bias.items():
-        bias[token] = value
-    return marks, bias

@@ -1,13 +1,15 @@
 """Small pieces that several kernels share."""
 
+from typing import TypeAlias
+
 import torch
 import triton
 import triton.language as tl
 
 from baton_workers.models.batch import TILE_TOKENS
 
-Pointer = tl.tensor
-Scalar = tl.tensor
+Pointer: TypeAlias = tl.tensor
+Scalar: TypeAlias = tl.tensor
 
 TILE = tl.constexpr(TILE_TOKENS)
 

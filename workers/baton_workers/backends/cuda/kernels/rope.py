@@ -17,9 +17,10 @@ def rope_and_cache(
     head_block = max(1024 // block, 1)
     query_programs = blocks_in(heads, head_block)
     _rope_and_cache[tokens, query_programs + blocks_in(k.shape[1], head_block)](
-        q, k, v, *(norms or (None, None, 0.0)), rope, cache, out, batch.layout.token_slots, batch.positions, batch.pages,
-        batch.pages.stride(0), q.stride(0), q.stride(1) if heads > 1 else dim, heads, k.shape[1], dim, rope.shape[1],
-        cache.shape[1], query_programs, head_block, block,
+        q, k, v, *(norms or (None, None, 0.0)), rope, cache, out,
+        batch.layout.token_slots, batch.positions, batch.pages, batch.pages.stride(0),
+        q.stride(0), q.stride(1), heads, k.shape[1], dim, rope.shape[1], cache.shape[1],
+        query_programs, head_block, block,
     )  # fmt: skip
     return out
 

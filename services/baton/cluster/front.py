@@ -1,0 +1,60 @@
+"""The gateway, router and public ports, on an event loop in a thread of their own."""
+
+import asyncio
+import errno
+import socket
+import threading
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import aclosing, contextmanager
+
+from baton.cluster.config import ClusterConfig
+from baton.gateway.core import Gateway
+from baton.gateway.grpc_api import serving_grpc
+from baton.gateway.http_api import serving_http
+from baton.gateway.served_model import ServedModel
+from baton.router.router import Router, WorkerAddress
+from baton_protos.transport import join_address
+from baton_workers.errors import SetupError
+
+
+def listen(host: str, port: int, flag: str) -> socket.socket:
+    try:
+        family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        return socket.create_server(address[:2], family=family)
+    except (OSError, UnicodeError) as error:
+        if getattr(error, "errno", None) == errno.EADDRINUSE:
+            raise SetupError(f"port {port} on {host} is taken; choose another with {flag}") from None
+        raise SetupError(f"cannot listen on {join_address(host, port)} (--host, {flag}): {error}") from None
+
+
+@contextmanager
+def running_front(
+    config: ClusterConfig, model: ServedModel, workers: Sequence[WorkerAddress], store: str, http: socket.socket
+) -> Iterator[int]:
+    """Gives the gRPC port."""
+    port: Future[int] = Future()
+    stop: Future[None] = Future()
+
+    async def serve() -> None:
+        async with aclosing(Router(workers, store, config.disaggregate, config.max_queue)) as router:
+            gateway = Gateway(model, router)
+            async with serving_grpc(gateway, config.host, config.port) as taken, serving_http(gateway, http):
+                port.set_result(taken)
+                await asyncio.wrap_future(stop)
+
+    def run() -> None:
+        try:
+            asyncio.run(serve())
+        except Exception as error:
+            if port.done():
+                raise
+            port.set_exception(error)
+
+    thread = threading.Thread(target=run, name="gateway", daemon=True)
+    thread.start()
+    try:
+        yield port.result()
+    finally:
+        stop.set_result(None)
+        thread.join()

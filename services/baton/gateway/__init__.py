@@ -1,0 +1,1 @@
+"""The gateway: it checks and tokenises requests, sends them through the router, and streams text back."""
