@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from baton_store.snapshot.schema import Schema
-from baton_workers.checkpoint.loading import Place, load_weights
+from baton_workers.checkpoint.loading import Place, PlaceQuantised, bytes_saved, load_weights
 from baton_workers.config import EngineConfig
 from baton_workers.engine.capacity import divide_memory
 from baton_workers.host import usable_memory_bytes
@@ -23,14 +23,26 @@ def host_budget(config: EngineConfig) -> int:
 
 class LoadedModel:
     def __init__(
-        self, config: EngineConfig, budget: int, prefill_tokens: int, place: Place, progress: Progress
+        self,
+        config: EngineConfig,
+        budget: int,
+        prefill_tokens: int,
+        place: Place,
+        progress: Progress,
+        place_quantised: PlaceQuantised | None = None,
     ) -> None:
         self.model, tensors, self.speculation = config.open()
         self.vocab_size = self.model.vocab_size
         self.schema: Schema = self.model.schema(config.dtype)
         prefill_tokens = config.prefill_tokens or prefill_tokens
-        self.capacity = divide_memory(self.model, config, budget, prefill_tokens, 1 + self.speculation.drafts)
+        saved = bytes_saved(self.model, tensors, config.dtype) if place_quantised else 0
+        self.capacity = divide_memory(self.model, config, budget, prefill_tokens, 1 + self.speculation.drafts, saved)
         self.weights, self.fingerprint = load_weights(
-            self.model, tensors, config.dtype, place, lambda share: progress("loading weights", LOADING_SHARE * share)
+            self.model,
+            tensors,
+            config.dtype,
+            place,
+            lambda share: progress("loading weights", LOADING_SHARE * share),
+            place_quantised,
         )
         self.weights[ROPE_TABLE] = place([self.model.rope.table(self.capacity.positions)], "float32")

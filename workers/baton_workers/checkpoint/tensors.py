@@ -10,6 +10,7 @@ from blake3 import blake3
 from safetensors import SafetensorError, safe_open
 
 from baton_store.snapshot.schema import DTYPES
+from baton_workers.checkpoint.quantised import Packing, Quantised
 from baton_workers.checkpoint.settings import Settings
 from baton_workers.errors import SetupError
 
@@ -17,21 +18,31 @@ INDEX_FILE = "model.safetensors.index.json"
 
 Shape = tuple[int, ...]
 
-# Models name their tensors as text-only checkpoints do. Multimodal ones nest them one level deeper.
+# Models name their tensors as text-only checkpoints do. Multimodal ones nest them one level deeper, and
+# mlx-lm puts the whole language model, with its output matrix, under a root of its own.
 _TEXT_PREFIX = "model."
-_NESTED_PREFIX = "model.language_model."
-_VISION_PREFIXES = ("model.visual.", "visual.")
+_MLX_ROOT = "language_model."
+_MLX_PREFIX = _MLX_ROOT + _TEXT_PREFIX
+_NESTED_PREFIXES = ("model.language_model.", _MLX_PREFIX)
+_VISION_PREFIXES = ("model.visual.", "visual.", "vision_tower.")
+_CONV_SUFFIX = ".conv1d.weight"
 _STORED_ROPE_SUFFIX = ".rotary_emb.inv_freq"  # Old Llama checkpoints store what the config already says.
 _FLOAT_DTYPES = ("BF16", "F16", "F32", "F64")
 
 
 class Tensors(Protocol):
+    offsets_added: bool
+    """Whether the weights of norms already hold their `Weight.offset`."""
+
     def check(self, wanted: Mapping[str, Shape], unused: Collection[str]) -> None:
         """Raises SetupError unless it holds all of `wanted`, and nothing else but names with an `unused` prefix."""
 
-    def read(self, name: str, shape: Shape) -> np.ndarray: ...
+    def packing(self, name: str, shape: Shape) -> Packing | None:
+        """How a matrix is quantised, if it is."""
 
-    def identify(self, name: str, values: np.ndarray) -> bytes:
+    def read(self, name: str, shape: Shape) -> np.ndarray | Quantised: ...
+
+    def identify(self, name: str, values: np.ndarray | Quantised) -> bytes:
         """A digest that differs if the values that `read` gave do."""
 
 
@@ -56,39 +67,69 @@ class StoredTensors:
             except (SafetensorError, OSError) as error:
                 raise SetupError(f"cannot read {folder / shard}: {error}") from None
             self._files |= dict.fromkeys(file.keys(), file)
-        if any(name.startswith("language_model.model.") for name in self._files):
-            raise SetupError(f"{folder} holds MLX-converted weights, which are not supported; use the original ones")
-        self._nested = any(name.startswith(_NESTED_PREFIX) for name in self._files)
+        self._prefix = next((p for p in _NESTED_PREFIXES if any(n.startswith(p) for n in self._files)), _TEXT_PREFIX)
+        # mlx-lm adds the norms' offsets as it turns convolution weights from [channel, 1, tap] to [channel, tap, 1].
+        self.offsets_added = any(n.endswith(_CONV_SUFFIX) and self._shape(n)[-1:] == (1,) for n in self._files)
 
     @property
     def names(self) -> Collection[str]:
-        return self._files.keys()
+        if self._prefix != _MLX_PREFIX:
+            return self._files.keys()
+        # mlx-lm drops the MTP head. Other converters keep it, but do not say whether its norms have their offsets.
+        names = (name.removeprefix(_MLX_ROOT) for name in self._files)
+        return {name for name in names if not name.startswith("mtp.")}
 
     def check(self, wanted: Mapping[str, Shape], unused: Collection[str]) -> None:
-        stored = {self._stored_name(name): shape for name, shape in wanted.items()}
+        stored: dict[str, Shape] = {}
+        packed = set()
+        for name, shape in wanted.items():
+            stored_name = self._stored_name(name)
+            if packing := self.packing(name, shape):
+                stored |= zip(_quantised_names(stored_name), packing.shapes(shape), strict=True)
+                packed.add(stored_name)
+            elif self.offsets_added and name.endswith(_CONV_SUFFIX):
+                stored[stored_name] = (shape[0], shape[2], 1)
+            else:
+                stored[stored_name] = shape
         _refuse_any("the checkpoint lacks tensor", [name for name in stored if name not in self._files])
-        passed_over = (*unused, *_VISION_PREFIXES)
+        passed_over = (*unused, *map(self._stored_name, unused), *_VISION_PREFIXES)
         extra = [
             n for n in self._files.keys() - stored if not (n.startswith(passed_over) or n.endswith(_STORED_ROPE_SUFFIX))
         ]
         _refuse_any("the checkpoint has unexpected tensor", sorted(extra))
         for name, shape in stored.items():
-            header = self._files[name].get_slice(name)
-            if tuple(header.get_shape()) != shape:
-                raise SetupError(f"tensor {name} has shape {header.get_shape()}, but config.json implies {list(shape)}")
-            if header.get_dtype() not in _FLOAT_DTYPES:
-                raise SetupError(f"tensor {name} has dtype {header.get_dtype()}; quantised weights are not supported")
+            if (found := self._shape(name)) != shape:
+                raise SetupError(f"tensor {name} has shape {list(found)}, but config.json implies {list(shape)}")
+            dtype = self._files[name].get_slice(name).get_dtype()
+            if dtype not in (("U32",) if name in packed else _FLOAT_DTYPES):
+                raise SetupError(f"tensor {name} has dtype {dtype}; weights quantised in this way are not supported")
 
-    def read(self, name: str, shape: Shape) -> np.ndarray:
+    def packing(self, name: str, shape: Shape) -> Packing | None:
+        words, scales, _ = _quantised_names(self._stored_name(name))
+        if len(shape) != 2 or words not in self._files or scales not in self._files:
+            return None
+        return Packing.infer(words, shape, self._shape(words), self._shape(scales))
+
+    def read(self, name: str, shape: Shape) -> np.ndarray | Quantised:
         stored = self._stored_name(name)
-        return self._files[stored].get_tensor(stored)
+        if packing := self.packing(name, shape):
+            words, scales, biases = (self._files[part].get_tensor(part) for part in _quantised_names(stored))
+            return Quantised(words, scales, biases, packing)
+        return self._files[stored].get_tensor(stored).reshape(shape)
 
-    def identify(self, name: str, values: np.ndarray) -> bytes:
+    def identify(self, name: str, values: np.ndarray | Quantised) -> bytes:
+        if isinstance(values, Quantised):
+            parts = b"".join(self.identify(name, part) for part in (values.words, values.scales, values.biases))
+            return blake3(parts + f"{values.scales.dtype} {values.biases.dtype}".encode()).digest()
         return blake3(values.reshape(-1).view(np.uint8).data, max_threads=blake3.AUTO).digest()
 
     def _stored_name(self, name: str) -> str:
-        nest = self._nested and name.startswith(_TEXT_PREFIX)
-        return _NESTED_PREFIX + name.removeprefix(_TEXT_PREFIX) if nest else name
+        if name.startswith(_TEXT_PREFIX):
+            return self._prefix + name.removeprefix(_TEXT_PREFIX)
+        return _MLX_ROOT + name if self._prefix == _MLX_PREFIX else name
+
+    def _shape(self, stored_name: str) -> Shape:
+        return tuple(self._files[stored_name].get_slice(stored_name).get_shape())
 
 
 class RandomTensors:
@@ -97,6 +138,8 @@ class RandomTensors:
     Each tensor repeats one ring of normal values from a place that its name picks. The ring's length is prime, so no
     two rows of a matrix are equal.
     """
+
+    offsets_added = False
 
     _RING = 4_194_301
     _DEVIATION = 0.02
@@ -108,6 +151,9 @@ class RandomTensors:
     def check(self, wanted: Mapping[str, Shape], unused: Collection[str]) -> None:
         """Whatever is wanted can be made."""
 
+    def packing(self, name: str, shape: Shape) -> None:
+        return None
+
     def read(self, name: str, shape: Shape) -> np.ndarray:
         start = int.from_bytes(blake3(name.encode()).digest(8), "little") % self._RING
         values = np.empty(math.prod(shape), np.uint16)
@@ -117,8 +163,13 @@ class RandomTensors:
             part[:] = ring[max(-first, 0) :][: part.size]
         return values.view(self._ring.dtype).reshape(shape)
 
-    def identify(self, name: str, values: np.ndarray) -> bytes:
+    def identify(self, name: str, values: np.ndarray | Quantised) -> bytes:
         return blake3(f"random {name} {values.shape}".encode()).digest()
+
+
+def _quantised_names(name: str) -> tuple[str, str, str]:
+    module = name.removesuffix(".weight")
+    return name, f"{module}.scales", f"{module}.biases"
 
 
 def _refuse_any(complaint: str, names: list[str]) -> None:

@@ -32,11 +32,16 @@ class Capacity:
         return -(-tokens // self.page_tokens)
 
 
-def divide_memory(model: Model, config: EngineConfig, budget: int, prefill_tokens: int, step_width: int) -> Capacity:
-    """Weights and a step's activations come first. Slots may take half of the rest, and pages get what they leave."""
+def divide_memory(
+    model: Model, config: EngineConfig, budget: int, prefill_tokens: int, step_width: int, bytes_saved: int = 0
+) -> Capacity:
+    """Weights and a step's activations come first. Slots may take half of the rest, and pages get what they leave.
+
+    `bytes_saved` is how much smaller the weights are for staying quantised.
+    """
     schema, context = model.schema(config.dtype), config.max_context or model.max_context
     step_bytes, row_workspace = _workspace(model, config, prefill_tokens, step_width)
-    weight_bytes = model.weight_bytes(config.dtype) + context * model.rope.dims * 4
+    weight_bytes = model.weight_bytes(config.dtype) - bytes_saved + context * model.rope.dims * 4
     room = budget - weight_bytes - step_bytes
 
     table_bytes = 8 * model.vocab_size + 4 * (context + context // config.page_tokens)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection
 from dataclasses import replace
 
+from baton_workers.checkpoint.quantised import check_quantisation
 from baton_workers.checkpoint.settings import Settings
 from baton_workers.errors import SetupError
 from baton_workers.models import llama, qwen3_5
@@ -33,9 +34,7 @@ def build_model(config: Settings, stored_names: Collection[str] | None = None) -
     for architecture in config.items("architectures", []):
         if not str(architecture).endswith(("ForCausalLM", "ForConditionalGeneration")):
             raise SetupError(f"{config.origin}: the architecture {architecture} does not generate text")
-    for key in ("quantization_config", "quantization"):
-        if key in config:
-            config.refuse(key, "is not supported: Baton reads unquantised weights only")
+    check_quantisation(config)
     text = text_settings(config)
     text.choice("hidden_act", ["silu"], "silu")
 
