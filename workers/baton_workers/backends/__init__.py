@@ -8,7 +8,7 @@ from baton_workers.config import EngineConfig
 from baton_workers.engine.plan import Runner
 from baton_workers.errors import SetupError
 
-BACKENDS = ("cpu", "cuda", "cuda-sim")
+BACKENDS = ("cpu", "cuda", "cuda-sim", "mlx")
 
 
 def load_runner(config: EngineConfig, progress: Progress = lambda activity, share: None) -> Runner:
@@ -19,6 +19,12 @@ def load_runner(config: EngineConfig, progress: Progress = lambda activity, shar
         from baton_workers.backends.reference.runner import load_cpu
 
         return load_cpu(config, progress)
+    if config.backend == "mlx":
+        try:
+            from baton_workers.backends.mlx.runner import load_mlx
+        except ImportError as error:
+            raise SetupError(f"the mlx back end needs `pip install 'baton-serve[mlx]'`: {error}") from None
+        return load_mlx(config, progress)
 
     # Triton reads this as it is imported.
     os.environ["TRITON_INTERPRET"] = "1" if config.backend == "cuda-sim" else "0"

@@ -1,0 +1,1 @@
+"""The `mlx` back end: Metal on Apple silicon, and MLX's CPU device elsewhere."""

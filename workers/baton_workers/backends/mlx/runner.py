@@ -1,0 +1,185 @@
+"""Runs plans with MLX. One thread builds and queues every operation; the others only wait for arrays that it queued."""
+
+import os
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
+from functools import lru_cache
+from typing import NamedTuple
+
+import mlx.core as mx
+import numpy as np
+
+from baton_store.snapshot.schema import StateSpec
+from baton_workers.backends.base import HOST_PREFILL_TOKENS, LOADING_SHARE, LoadedModel, Progress, host_budget
+from baton_workers.backends.mlx import arrays
+from baton_workers.backends.mlx.delta_rule import PlainRecurrence
+from baton_workers.backends.mlx.exchange import Claims, Departure
+from baton_workers.backends.mlx.kernels import MetalRecurrence
+from baton_workers.backends.mlx.ops import MlxOps
+from baton_workers.backends.mlx.storage import Group, Storage, Tenant
+from baton_workers.backends.mlx.thread import StreamThread
+from baton_workers.config import EngineConfig
+from baton_workers.engine.outcome import emitted_rows
+from baton_workers.engine.plan import Emitted, Outcome, Place, Plan, Row
+from baton_workers.engine.step import Sampled, Steps
+from baton_workers.engine.warm_up import warm_up
+from baton_workers.errors import SetupError
+from baton_workers.models.batch import Layout, Phase, pack_layout
+from baton_workers.models.ops import Logprobs
+
+_WORKING_SET_SHARE = 0.9  # Of what Metal says that the GPU can hold.
+_CACHE_SHARE = 1 / 16  # Of the budget, for freed buffers that MLX keeps. Growing caches leave them in every size.
+
+
+class _Queued(NamedTuple):
+    sampled: Sampled
+    tenants: list[Tenant]
+    started: float
+
+
+class MlxRunner(LoadedModel):
+    asynchronous = True
+
+    def __init__(self, config: EngineConfig, recurrence: PlainRecurrence, budget: int, progress: Progress) -> None:
+        spare = int(budget * _CACHE_SHARE)
+        mx.set_cache_limit(spare)
+        super().__init__(config, budget - spare, HOST_PREFILL_TOKENS, arrays.place, progress, arrays.place_quantised)
+        self.has_kernels = isinstance(recurrence, MetalRecurrence)
+        self._recurrence, self._saves_states = recurrence, bool(config.saves_states)
+        self._storage = Storage(self.schema, self.capacity, self.vocab_size)
+        self._claims = Claims(self.capacity.page_tokens)
+        self._departures: dict[int, Future[Departure]] = {}  # By slot, until a step uses it again.
+        self._departures_lock = threading.Lock()
+        self._layout = lru_cache(maxsize=64)(_dense_layout)
+        self._thread = StreamThread()
+        self._last_finish = 0.0
+
+    def submit(self, plan: Plan) -> Callable[[], Outcome]:
+        ended, imports = self._claims.settle(plan)
+        with self._departures_lock:
+            for slot in (*ended, *(row.slot for row in (*plan.decodes, *plan.prefills))):
+                self._departures.pop(slot, None)
+        prepared = self._thread.submit(self._prepare, plan, ended, imports)
+        decoded = self._thread.submit(self._decode, plan.decodes, plan.drafts) if plan.decodes else None
+        prefilled = [self._thread.submit(self._prefill, row, plan.drafts) for row in plan.prefills]
+
+        def wait() -> Outcome:
+            prepared.result()
+            rows, seconds = self._collect(plan.decodes, decoded.result()) if decoded else ([], 0.0)
+            for row, queued in zip(plan.prefills, prefilled, strict=True):
+                rows += emitted_rows(Plan(prefills=[row]), None, _on_host(queued.result(), slice(None)))
+            self._last_finish = time.perf_counter()
+            return Outcome(rows, seconds)
+
+        return wait
+
+    def read(self, spec: StateSpec, place: Place, span: range) -> np.ndarray:
+        return self._departure(place.slot).read(spec, span)
+
+    def write(self, spec: StateSpec, place: Place, span: range, rows: np.ndarray) -> None:
+        self._claims.write(spec, place, span, rows)
+
+    def read_drafts(self, slot: int) -> list[int]:
+        return self._departure(slot).drafts()
+
+    def _departure(self, slot: int) -> Departure:
+        with self._departures_lock:
+            if slot not in self._departures:
+                self._departures[slot] = self._thread.submit(lambda: Departure(self._storage.alone(slot)))
+            departure = self._departures[slot]
+        return departure.result()
+
+    def _collect(self, rows: Sequence[Row], queued: _Queued) -> tuple[list[Emitted], float]:
+        """Waits for a decode step. Gives its rows, and the seconds for which it had the device."""
+        width = len(queued.sampled.tokens) // len(rows)
+        unpadded = [index * width + offset for index, row in enumerate(rows) for offset in range(row.tokens)]
+        emitted = emitted_rows(Plan(decodes=rows), _on_host(queued.sampled, unpadded), None)
+        for tenant, row, result in zip(queued.tenants, rows, emitted, strict=True):
+            tenant.rejected += row.tokens - len(result.tokens)
+        return emitted, time.perf_counter() - max(queued.started, self._last_finish)
+
+    # The rest runs on the runner's thread.
+
+    def _prepare(self, plan: Plan, ended: Sequence[int], imports: list[Mapping[str, np.ndarray]]) -> None:
+        self._storage.evict(ended)
+        for admission in plan.admissions:
+            self._storage.admit(admission, imports.pop(0))
+        for slot in plan.redrafts:
+            group = self._storage.alone(slot)
+            self._storage.make_room(group, plan.drafts)
+            self._draft(group, plan.drafts)
+
+    def _decode(self, rows: Sequence[Row], drafts: int) -> _Queued:
+        started = time.perf_counter()
+        group, counts = self._storage.batch([row.slot for row in rows]), [row.tokens for row in rows]
+        if drafts:  # A shorter row is padded with tokens that are not its drafts, so they are masked and never kept.
+            group.table = group.table._replace(drafts=mx.minimum(group.table.drafts, mx.array(counts) - 1))
+        layout = self._layout(Phase.VERIFY if drafts else Phase.DECODE, len(rows), max(counts))
+        return _Queued(self._step(Steps.decode, group, layout, counts, drafts), group.tenants, started)
+
+    def _prefill(self, row: Row, drafts: int) -> Sampled:
+        """A pass for each prompt, so that none is padded to another's length."""
+        group, layout = self._storage.alone(row.slot), self._layout(Phase.PREFILL, 1, row.tokens)
+        return self._step(Steps.prefill, group, layout, [row.tokens], drafts if row.samples else 0)
+
+    def _step(
+        self, step: Callable[..., Sampled], group: Group, layout: Layout, counts: list[int], drafts: int
+    ) -> Sampled:
+        self._storage.make_room(group, layout.width + drafts)
+        for tenant, count in zip(group.tenants, counts, strict=True):
+            tenant.fed += count
+        memory = group.memory()
+        sampled = step(self._steps(group), memory, layout)
+        group.table = memory.table
+        del memory  # An array that Python still names cannot be updated in place.
+        self._draft(group, drafts)
+        # State is evaluated too, or what no token depends on would pile up as a graph.
+        mx.async_eval(sampled, list(group.arrays()))
+        return sampled
+
+    def _draft(self, group: Group, count: int) -> None:
+        if count:
+            memory = group.memory()
+            self._steps(group).draft(memory, self._layout(Phase.DECODE, len(group.tenants), 1), count)
+            group.table = memory.table
+
+    def _steps(self, group: Group) -> Steps:
+        return Steps(self.model, MlxOps(self._recurrence, self._saves_states, group.needs), self.weights)
+
+
+def _dense_layout(phase: Phase, rows: int, width: int) -> Layout:
+    packed = pack_layout(phase, range(rows), [width] * rows)
+    return packed.on(mx.array(packed.buffer.astype(np.int32)))
+
+
+def _on_host(sampled: Sampled, tokens: list[int] | slice) -> Sampled:
+    """Waits for it, and keeps only these of its tokens."""
+    mx.eval(sampled)
+
+    def fetch(array: mx.array | None, index: list[int] | slice = slice(None)) -> np.ndarray | None:
+        return None if array is None else np.array(array)[index]
+
+    logprobs = Logprobs(*(fetch(array, tokens) for array in sampled.logprobs))
+    return Sampled(fetch(sampled.tokens, tokens), logprobs, fetch(sampled.kept), fetch(sampled.drafted))
+
+
+def load_mlx(config: EngineConfig, progress: Progress) -> MlxRunner:
+    # Recent Apple GPUs would otherwise multiply float32 matrices with a 10-bit mantissa.
+    os.environ.setdefault("MLX_ENABLE_TF32", "0")
+    budget, recurrence = host_budget(config), PlainRecurrence()
+    if mx.metal.is_available():
+        working_set = int(mx.device_info()["max_recommended_working_set_size"])
+        budget = config.memory_bytes or min(budget, int(working_set * _WORKING_SET_SHARE / config.device_sharers))
+        mx.set_wired_limit(min(budget, working_set))  # Or macOS pages a large model out between steps.
+        if not config.plain_operators:
+            try:
+                recurrence = MetalRecurrence()
+            except ImportError as error:
+                raise SetupError(f"the mlx back end needs `pip install 'baton-serve[mlx]'`: {error}") from None
+    runner = MlxRunner(config, recurrence, budget, progress)
+    progress("warming up", LOADING_SHARE)
+    # MLX builds a kernel when it first meets a layout of operands: one row or more, and one token or more.
+    warm_up(runner, [(1, 1), (2, 9)])
+    return runner
