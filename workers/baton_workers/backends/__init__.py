@@ -1,7 +1,6 @@
 """Back ends: the only code that imports an array framework, and only once a worker asks for it."""
 
 import os
-from collections.abc import Callable
 
 from baton_workers.backends.base import Progress
 from baton_workers.config import EngineConfig

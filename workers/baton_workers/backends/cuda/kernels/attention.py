@@ -13,13 +13,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from baton_workers.backends.cuda.kernels.common import Pointer, block_for, blocks_in, dot_precision
+from baton_workers.backends.cuda.kernels.common import MULTIPROCESSORS, Pointer, block_for, blocks_in, dot_precision
 from baton_workers.models.batch import TILE_TOKENS, Batch, Layout, Phase
 
 _LOG2_E = tl.constexpr(math.log2(math.e))
 _MAX_SPLITS = 32
-_DECODE_KEYS, _DECODE_WARPS, _DECODE_STAGES = 32, 4, 3
-_FULL_DEVICE = 264  # Programs: two for each multiprocessor of an H100.
+_DECODE_KEYS, _DECODE_WARPS, _DECODE_STAGES = 32, 2, 3
 
 
 class _Tiling(NamedTuple):
@@ -47,7 +46,9 @@ def attend(q: Tensor, gate: Tensor | None, cache: Tensor, batch: Batch) -> Tenso
     layout, (tokens, heads, dim), (_, page, _, kv_heads, _) = batch.layout, q.shape, cache.shape
     tiling = _tiling(layout, heads // kv_heads, dim, q.dtype)
     programs = kv_heads * blocks_in(heads // kv_heads, tiling.heads), len(layout.tile_rows)
-    splits = 1 if layout.phase is Phase.PREFILL else min(blocks_in(_FULL_DEVICE, math.prod(programs)), _MAX_SPLITS)
+    splits = (
+        1 if layout.phase is Phase.PREFILL else min(blocks_in(2 * MULTIPROCESSORS, math.prod(programs)), _MAX_SPLITS)
+    )
     splits = splits if q.is_cuda else min(splits, 2)  # The interpreter runs one program after another.
 
     out = q.new_empty(q.shape)

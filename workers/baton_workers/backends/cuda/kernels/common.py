@@ -11,6 +11,7 @@ from baton_workers.models.batch import TILE_TOKENS
 Pointer: TypeAlias = tl.tensor
 Scalar: TypeAlias = tl.tensor
 
+MULTIPROCESSORS = 132  # Of an H100. A launch needs at least as many programs to fill it.
 TILE = tl.constexpr(TILE_TOKENS)
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 from baton_workers.backends.cuda.kernels.common import Pointer, Scalar, block_for, blocks_in, silu
 from baton_workers.models.batch import TILE_TOKENS, Layout, Phase
 
-_PREFILL_CHANNELS = 64
+_PREFILL_CHANNELS = 128
 _PREFILL_STEP = 16  # Tokens of a tile that a program holds at a time.
 _DECODE_CHANNELS = 256
 

@@ -17,6 +17,7 @@ import triton.language as tl
 from torch import Tensor
 
 from baton_workers.backends.cuda.kernels.common import (
+    MULTIPROCESSORS,
     TILE,
     Pointer,
     block_for,
@@ -28,28 +29,31 @@ from baton_workers.backends.cuda.kernels.common import (
 from baton_workers.models.batch import TILE_TOKENS, Layout
 from baton_workers.models.ops import DeltaInputs
 
-_COLUMNS, _SCAN_WARPS, _SCAN_STAGES = 64, 4, 3
-_PREPARE_WARPS = 4
-
 
 def chunked(inputs: DeltaInputs, states: Tensor, layout: Layout) -> Tensor:
     q, k, v = inputs[:3]
     tiles, (_, heads, keys, values) = len(layout.tile_rows), states.shape
-    matrices = v.new_empty(tiles, heads, 2, TILE_TOKENS, TILE_TOKENS)  # The solve for U, and Q Kᵀ ∘ D.
+    # The solve for U stays in float32. Where keys repeat its entries must cancel, and in bfloat16 that errs by 6%.
+    solves = states.new_empty(tiles, heads, TILE_TOKENS, TILE_TOKENS)
+    mixings = v.new_empty(solves.shape)  # Q Kᵀ ∘ D
     factors = states.new_empty(tiles, heads, 4, TILE_TOKENS)  # Of K S, of Q S, of U in the new S, and of the old S.
     out = v.new_empty(v.shape)
     shape = q.stride(0), heads, heads // k.shape[1], keys, block_for(keys, 16), dot_precision(v.dtype)
-    narrow = v.dtype != torch.float32  # Float32 tiles take twice the room, and no tensor cores.
+    if v.dtype == torch.float32 or keys > 128:  # These tiles take twice the room.
+        columns, warps, stages = 16, 8, 1
+    else:  # Wide programs read Q and K fewer times, but a few requests need narrow ones to fill the device.
+        columns, warps, stages = 64 if len(layout.slots) * heads * values >= 64 * MULTIPROCESSORS else 32, 4, 2
+    columns = min(columns, block_for(values, 16))
 
     _prepare[heads, tiles](
-        q, k, *inputs[3:], matrices, factors, layout.starts, layout.counts, layout.tile_rows, layout.tile_offsets,
-        inputs.a.stride(0), *shape, num_warps=_PREPARE_WARPS if narrow else 8,
+        q, k, *inputs[3:], solves, mixings, factors,
+        layout.starts, layout.counts, layout.tile_rows, layout.tile_offsets,
+        inputs.a.stride(0), *shape, num_warps=warps,
     )  # fmt: skip
-    columns = min(_COLUMNS, block_for(values, 16)) if narrow else 16
     _scan[blocks_in(values, columns), heads, len(layout.slots)](
-        q, k, v, matrices, factors, states, out, layout.slots, layout.starts, layout.counts, layout.first_tiles,
-        values, columns, *shape,
-        num_warps=_SCAN_WARPS if narrow else 8, num_stages=_SCAN_STAGES if narrow and keys <= 128 else 1,
+        q, k, v, solves, mixings, factors, states, out,
+        layout.slots, layout.starts, layout.counts, layout.first_tiles,
+        values, columns, *shape, num_warps=warps, num_stages=stages,
     )  # fmt: skip
     return out
 
@@ -57,7 +61,8 @@ def chunked(inputs: DeltaInputs, states: Tensor, layout: Layout) -> Tensor:
 @triton.jit
 def _prepare(
     q: Pointer, k: Pointer, a: Pointer, b: Pointer, a_log: Pointer, dt_bias: Pointer,
-    matrices: Pointer, factors: Pointer, starts: Pointer, counts: Pointer, tile_rows: Pointer, tile_offsets: Pointer,
+    solves: Pointer, mixings: Pointer, factors: Pointer,
+    starts: Pointer, counts: Pointer, tile_rows: Pointer, tile_offsets: Pointer,
     GATE_STRIDE: tl.constexpr, QKV_STRIDE: tl.constexpr, HEADS: tl.constexpr, SHARING: tl.constexpr,
     KEYS: tl.constexpr, KEY_BLOCK: tl.constexpr, PRECISION: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -87,25 +92,29 @@ def _prepare(
     tl.store(factors + 3 * TILE, tl.exp(last))
 
     i, j = steps[:, None], steps[None, :]
-    matrices += (tile * HEADS + head) * 2 * TILE * TILE + i * TILE + j
+    square = (tile * HEADS + head) * TILE * TILE + i * TILE + j
     decay = tl.exp(tl.where(i >= j, total[:, None] - total[None, :], -float("inf"))) * key_scale[None, :]
-    tl.store(matrices + TILE * TILE, tl.dot(query, key.T, input_precision=PRECISION) * decay * query_scale[:, None])
+    tl.store(mixings + square, tl.dot(query, key.T, input_precision=PRECISION) * decay * query_scale[:, None])
     lower = tl.where(i > j, tl.dot(key, key.T, input_precision=PRECISION) * decay * (beta * key_scale)[:, None], 0)
 
     # Block forward substitution. Each round joins pairs of inverted diagonal blocks into blocks of twice the size.
-    inverse = tl.where(i == j, 1.0, tl.where((i ^ j) == 1, -lower, 0))
+    # No entry exceeds 1, so float16 holds them as exactly as TF32 would, at twice the speed.
+    operand: tl.constexpr = tl.float32 if PRECISION == "ieee" else tl.float16
+    inverse = tl.where(i == j, 1.0, tl.where((i ^ j) == 1, -lower, 0)).to(operand)
+    lower = lower.to(operand)
     size = 2
     while size < TILE:
         joining = tl.where(((i ^ j) >= size) & ((i ^ j) < 2 * size), lower, 0)
-        inverse -= tl.dot(tl.dot(inverse, joining, input_precision=PRECISION), inverse, input_precision=PRECISION)
+        joining = tl.dot(inverse, joining, input_precision=PRECISION).to(operand)
+        inverse -= tl.dot(joining, inverse, input_precision=PRECISION).to(operand)
         size *= 2
-    tl.store(matrices, inverse * beta[None, :])
+    tl.store(solves + square, (inverse * beta[None, :]).to(operand))  # Rounded here, as TF32 would only cut it short.
 
 
 @triton.jit
 def _scan(
-    q: Pointer, k: Pointer, v: Pointer, matrices: Pointer, factors: Pointer, states: Pointer, out: Pointer,
-    slots: Pointer, starts: Pointer, counts: Pointer, first_tiles: Pointer,
+    q: Pointer, k: Pointer, v: Pointer, solves: Pointer, mixings: Pointer, factors: Pointer,
+    states: Pointer, out: Pointer, slots: Pointer, starts: Pointer, counts: Pointer, first_tiles: Pointer,
     VALUES: tl.constexpr, COLUMNS: tl.constexpr, QKV_STRIDE: tl.constexpr, HEADS: tl.constexpr, SHARING: tl.constexpr,
     KEYS: tl.constexpr, KEY_BLOCK: tl.constexpr, PRECISION: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -129,14 +138,14 @@ def _scan(
         query = tl.load(q + token * QKV_STRIDE + key_at, live & (keys < KEYS), 0)
         value_live = live & (values[None, :] < VALUES)
         value = tl.load(v + token * QKV_STRIDE + steps[:, None] * QKV_STRIDE + value_at, value_live, 0)
-        solve = tl.load(matrices + chunk * 2 * TILE * TILE + square)
-        mixing = tl.load(matrices + (chunk * 2 + 1) * TILE * TILE + square)
+        solve = tl.load(solves + chunk * TILE * TILE + square)
+        mixing = tl.load(mixings + chunk * TILE * TILE + square)
         factor = factors + chunk * 4 * TILE + steps[None, :]
 
         rounded = state.to(dtype)
         recalled = tl.dot(rounded, key.T, input_precision=PRECISION) * tl.load(factor)
         result = tl.dot(rounded, query.T, input_precision=PRECISION) * tl.load(factor + TILE)
-        updates = tl.dot((value.T.to(tl.float32) - recalled).to(dtype), solve.T, input_precision=PRECISION)
+        updates = tl.dot(value.T.to(tl.float32) - recalled, solve.T, input_precision=PRECISION)
         state *= tl.load(factors + (chunk * 4 + 3) * TILE)
         state = tl.dot((updates * tl.load(factor + 2 * TILE)).to(dtype), key, state, input_precision=PRECISION)
         result = tl.dot(updates.to(dtype), mixing.T, result, input_precision=PRECISION)

@@ -12,7 +12,7 @@ from baton_workers.backends.cuda.kernels.common import Pointer, block_for, block
 from baton_workers.models.batch import Batch, Layout
 from baton_workers.models.ops import DeltaInputs
 
-_COLUMNS, _WARPS = 16, 1
+_COLUMNS, _WARPS = 16, 1  # With one warp, the sums over keys need no shared memory.
 
 
 def recur(

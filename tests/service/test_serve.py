@@ -1,0 +1,210 @@
+"""`baton serve` and its companions as a user runs them, with Ray."""
+
+import http.server
+import json
+import os
+import re
+import signal
+import socket
+import subprocess
+import threading
+import urllib.request
+
+import grpc
+import psutil
+import pytest
+import transformers
+
+from baton import Sampling
+from benchmarks.shapes import write_config
+from tests.support.clusters import BATON, Served, baton, is_alive, refusal
+from tests.support.engines import prompt_of
+from tests.support.oracle import Oracle, oracle_for
+from tests.support.programs import RedisServer, eventually, free_port, require
+
+CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PAIR = "--prefill", "cpu", "--decode", "cpu"
+
+
+@pytest.fixture(scope="module")
+def served(hybrid, tmp_path_factory):
+    home = tmp_path_factory.mktemp("home")
+    with (
+        RedisServer(tmp_path_factory.mktemp("redis")) as redis,
+        Served(
+            hybrid,
+            *PAIR,
+            "--decode",
+            "cpu",
+            "--redis",
+            redis.url,
+            "--speculate=mtp:2",
+            "--max-context=1000",
+            HOME=str(home),
+        ) as served,
+    ):
+        served.wait_for("Ready")
+        served.home = home
+        yield served
+
+
+def test_qwen3_5_matches_transformers_through_the_whole_service(hybrid, served):
+    for length in (1, 64, 700):
+        answer = served.client.generate(prompt_of(length), Sampling(max_tokens=20, temperature=0, ignore_eos=True))
+        oracle_for(hybrid).check(prompt_of(length), list(answer.token_ids))
+        assert answer.route.handoff_bytes and answer.usage.drafted_tokens
+
+
+def test_status(served):
+    status = json.loads(baton("status", "--json", "--server", served.address).stdout)
+    summary = [(w["id"], w["role"], w["backend"], w["state"], w["active_requests"]) for w in status["workers"]]
+    assert summary == [
+        (id, id.split("-")[0], "cpu", "ready", 0) for id in ("prefill-cpu-0", "decode-cpu-0", "decode-cpu-1")
+    ]
+    assert all(psutil.Process(worker["pid"]).cmdline()[0].startswith("ray::") for worker in status["workers"])
+    assert (status["max_context"], status["store"]["catalog"]) == (1000, "redis")
+    assert "decode-cpu-1" in baton("status", BATON_SERVER=served.address).stdout
+
+
+def test_the_dashboard_names_the_actors(served):
+    url, token_path = re.search(
+        r"Ray dashboard: (http://127\.0\.0\.1:\d+) \(its token is in (.+)\)", served.log
+    ).groups()
+    with open(token_path) as token:
+        request = urllib.request.Request(f"{url}/api/v0/actors", headers={"Authorization": f"Bearer {token.read()}"})
+    actors = json.load(urllib.request.urlopen(request))["data"]["result"]["result"]
+    assert {actor["name"] for actor in actors} == {"state-store", "prefill-cpu-0", "decode-cpu-0", "decode-cpu-1"}
+
+
+def test_only_workers_load_an_array_framework(served):
+    workers, server = {worker.pid for worker in served.client.status().workers}, psutil.Process(served.process.pid)
+    processes = [process for process in (server, *server.children(recursive=True)) if is_alive(process)]
+    assert {p.pid for p in processes if any("libtorch" in mapping.path for mapping in p.memory_maps())} == workers
+
+
+def test_generate_and_chat(served):
+    flags = "--server", served.address, "--temperature", 0, "--max-tokens", 9
+    settings = Sampling(max_tokens=9, temperature=0)
+    first = served.client.generate(turns := [{"role": "user", "content": "héllo"}], settings).text
+    turns += [{"role": "assistant", "content": first}, {"role": "user", "content": "more"}]
+    second = served.client.generate(turns, settings).text
+
+    result = baton("generate", "-", *flags, stdin="héllo")
+    assert result.stdout == first + "\n"
+    for part in (
+        "prefill-cpu-0 → state store → decode-cpu-0",
+        "delta.recurrent 18.4 kB",
+        "first token after",
+        "tokens/s",
+    ):
+        assert part in result.stderr
+    assert baton("chat", *flags, stdin="héllo\nmore\n/clear\nhéllo\n").stdout == f"{first}\n{second}\n{first}\n"
+
+
+def test_a_killed_worker_is_routed_around_and_sigterm_leaves_nothing(served):
+    """The last use of the shared server."""
+    stream = served.client.stream([1], Sampling(max_tokens=999, ignore_eos=True))
+    next(stream), next(stream)
+    os.kill(served.client.status().workers[1].pid, signal.SIGKILL)
+    assert refusal(list, stream).code == grpc.StatusCode.UNAVAILABLE
+    assert served.client.generate([1], Sampling(max_tokens=3, ignore_eos=True)).route.decode_workers == ["decode-cpu-1"]
+
+    assert served.stop(signal.SIGTERM) == (0, [])
+    assert "Traceback" not in served.log
+    assert not list(served.home.glob("*ray*")) and not (served.home / ".ray").exists()
+
+
+def test_real_weights_equal_transformers():
+    messages = [{"role": "user", "content": "What is the capital of France?"}]
+    with Served(CHAT_MODEL, *PAIR, "--dtype", "float32", "--no-dashboard") as served:
+        served.wait_for("Ready")
+        answer = served.client.generate(messages, Sampling(max_tokens=40, temperature=0))
+        assert served.stop(signal.SIGINT) == (0, [])
+    prompt = transformers.AutoTokenizer.from_pretrained(CHAT_MODEL).apply_chat_template(
+        messages, add_generation_prompt=True
+    )
+    assert list(answer.token_ids) == Oracle(CHAT_MODEL).generate(prompt["input_ids"], 40)
+    assert "Paris" in answer.text and answer.route.handoff_bytes == len(prompt["input_ids"]) * 30 * 2 * 3 * 64 * 4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL])
+def test_a_signal_during_start_up_leaves_nothing(how):
+    with Served("demo", "--no-dashboard") as served:
+        served.wait_for("Workers: --colocated")
+        status, left = served.stop(how)
+    assert how == signal.SIGKILL or (status, left) == (0, [])
+    eventually(lambda: not any(map(is_alive, left)), seconds=90)
+
+
+@pytest.mark.slow
+def test_it_contacts_nothing_but_loopback(tmp_path):
+    """In a network namespace with a default route, so that an attempt would be made and seen, yet reach nothing."""
+    for program, package in (("strace", "strace"), ("unshare", "util-linux"), ("ip", "iproute2")):
+        require(program, f"on Linux, `apt-get install {package}`")
+    script = """
+        ip link set lo up && ip link add out type veth peer name nowhere && ip address add 192.0.2.1/24 dev out &&
+        ip link set out up && ip link set nowhere up && ip route add default dev out &&
+        exec strace --seccomp-bpf -f -qq -e trace=bind,connect,sendto -o "$0" "$@"
+    """
+    trace, log = tmp_path / "trace", tmp_path / "log"
+    with log.open("w") as output:
+        tracer = subprocess.Popen(
+            ["unshare", "-rn", "sh", "-c", script, trace, *BATON, "serve", "demo", *PAIR], stderr=output
+        )
+    try:
+        eventually(lambda: "Ready" in log.read_text() or tracer.poll() is not None, seconds=400)
+    finally:
+        for server in psutil.Process(tracer.pid).children() if tracer.poll() is None else []:
+            server.terminate()
+    assert tracer.wait(timeout=90) == 0, log.read_text()
+    addresses = set(re.findall(r'(?:inet_addr\(|inet_pton\(AF_INET6, )"([^"]+)"', trace.read_text()))
+    assert addresses and addresses <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
+
+
+@pytest.mark.gpu
+def test_two_workers_share_a_gpu(tmp_path):
+    flags = "--prefill", "cuda", "--decode", "cuda", "--random-weights", "--no-dashboard"
+    with Served(write_config("0.8B", tmp_path), *flags, "--worker-memory", "8GiB", "--max-requests", 8) as served:
+        served.wait_for("Ready")
+        answer = served.client.generate(prompt_of(3000), Sampling(max_tokens=50, ignore_eos=True))
+    assert len(answer.token_ids) == 50 and answer.route.handoff_bytes > 3000 * 12 << 10
+
+
+def one_line(result):
+    assert result.returncode == 1 and result.stderr.count("\n") == 1, result.stderr
+    return result.stderr
+
+
+@pytest.mark.parametrize("flag", ["--port", "--http-port"])
+def test_a_taken_port(flag):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        line = one_line(baton("serve", "demo", "--port", 0, "--http-port", 0, flag, port))
+    assert f"port {port} on 127.0.0.1 is taken; choose another with {flag}" in line
+
+
+@pytest.mark.parametrize("status", [403, 404, None])
+def test_a_refused_download(tmp_path, status):
+    class Hub(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_error(status)
+
+        do_HEAD = do_GET
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Hub) as hub:
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        endpoint = f"http://127.0.0.1:{hub.server_port if status else free_port()}"
+        line = one_line(baton("generate", "hi", "--model", "some/model", HF_ENDPOINT=endpoint, HF_HOME=str(tmp_path)))
+        hub.shutdown()
+    assert "cannot download some/model" in line and str(status or "") in line
+
+
+def test_no_server():
+    assert "the server at 127.0.0.1" in one_line(baton("status", "--server", f"127.0.0.1:{free_port()}"))
+
+
+@pytest.mark.slow
+def test_a_missing_gpu_is_an_error():
+    result = baton("generate", "a", "--model", "demo", "--prefill", "cuda", "--decode", "cpu", CUDA_VISIBLE_DEVICES="")
+    assert result.returncode == 1 and "the cuda back end cannot run" in result.stderr
