@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
+from baton_workers.checkpoint.probe import ProbeTensors, probe_model
 from baton_workers.checkpoint.settings import Settings
 from baton_workers.checkpoint.tensors import RandomTensors, StoredTensors, Tensors
 from baton_workers.errors import SetupError
@@ -46,12 +47,16 @@ class EngineConfig:
     page_tokens: int = 64
     prefill_tokens: int | None = None  # A step. Unless given, the back end's choice.
     plain_operators: bool = False  # Leave the back end's own kernels aside.
+    probe: bool = False  # Load a cut-down model with made-up weights, to try kernels on.
+    mixed_weights: bool = False  # Take snapshots from other weights of the same shape.
     saves_states: bool | None = None  # How verify steps commit. Unless given, the back end's choice.
 
     def open(self) -> tuple[Model, Tensors, Speculation]:
         """The model as it will run, where its weights come from, and how it will draft."""
         stored = None if self.random_weights else StoredTensors(self.folder)
         model = build_model(Settings.read(self.folder / "config.json"), stored.names if stored else None)
+        if self.probe:
+            model = probe_model(model)
         if self.max_context and self.max_context > model.max_context:
             raise SetupError(f"--max-context {self.max_context} is more than the model's {model.max_context} positions")
 
@@ -62,4 +67,4 @@ class EngineConfig:
             speculation = Speculation()
         if speculation.drafter != "mtp":
             model = replace(model, head=None)
-        return model, stored or RandomTensors(), speculation
+        return model, ProbeTensors() if self.probe else stored or RandomTensors(), speculation

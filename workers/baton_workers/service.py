@@ -18,7 +18,7 @@ from baton_protos.v1.inference_pb2 import WorkerStatus
 from baton_protos.v1.worker_pb2 import Command, Progress, Report, WorkerDescription
 from baton_store.client import StoreClient
 from baton_store.snapshot.codec import size_bound
-from baton_workers.backends import load_runner
+from baton_workers.backends.self_check import load_checked
 from baton_workers.config import EngineConfig
 from baton_workers.engine.loop import Engine
 from baton_workers.engine.transfer import STREAMS
@@ -58,6 +58,7 @@ class WorkerServer(worker_pb2_grpc.WorkerServicer):
         description.status.MergeFrom(self._identity)
         if engine:
             description.snapshot_fixed_bytes, description.snapshot_bytes_per_token = size_bound(engine.runner.schema)
+            description.fingerprint = engine.runner.fingerprint
         return description
 
     def Session(self, request_iterator: Iterator[Command], context: grpc.ServicerContext) -> Iterator[Report]:
@@ -78,7 +79,9 @@ class WorkerServer(worker_pb2_grpc.WorkerServicer):
             self._loading = WorkerStatus(state="loading", detail=activity, progress=share)
 
         try:
-            self._engine = Engine(load_runner(config, show), self._store, self._deliver)
+            runner, verdict = load_checked(config, show)
+            self._identity.kernels, self._identity.warning = verdict.kernels, verdict.warning
+            self._engine = Engine(runner, self._store, self._deliver)
         except SetupError as error:
             self._loading = WorkerStatus(state="failed", detail=str(error))
         except Exception as error:

@@ -254,9 +254,11 @@ class WorkerDescription(_message.Message):
     STATUS_FIELD_NUMBER: _builtins.int
     SNAPSHOT_FIXED_BYTES_FIELD_NUMBER: _builtins.int
     SNAPSHOT_BYTES_PER_TOKEN_FIELD_NUMBER: _builtins.int
+    FINGERPRINT_FIELD_NUMBER: _builtins.int
     snapshot_fixed_bytes: _builtins.int
     """A snapshot of n tokens takes at most fixed + n × per_token bytes, its sampler aside."""
     snapshot_bytes_per_token: _builtins.int
+    fingerprint: _builtins.bytes
     @_builtins.property
     def status(self) -> _inference_pb2.WorkerStatus: ...
     def __init__(
@@ -265,10 +267,11 @@ class WorkerDescription(_message.Message):
         status: _inference_pb2.WorkerStatus | None = ...,
         snapshot_fixed_bytes: _builtins.int = ...,
         snapshot_bytes_per_token: _builtins.int = ...,
+        fingerprint: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["status", b"status"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["snapshot_bytes_per_token", b"snapshot_bytes_per_token", "snapshot_fixed_bytes", b"snapshot_fixed_bytes", "status", b"status"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint", "snapshot_bytes_per_token", b"snapshot_bytes_per_token", "snapshot_fixed_bytes", b"snapshot_fixed_bytes", "status", b"status"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

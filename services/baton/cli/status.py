@@ -52,6 +52,9 @@ def _show(cluster: ClusterStatus) -> None:
     state = f"ready, {cluster.max_context} tokens of context" if cluster.ready else "not ready"
     print(f"{cluster.model}: {state}, {cluster.queued_requests} queued\n")
     console.print(table)
+    for worker in cluster.workers:
+        if worker.warning:
+            print(f"warning: {worker.id}: {worker.warning}")
     if cluster.HasField("store"):
         room = f"{human_bytes(store.reserved_bytes)} of {human_bytes(store.budget_bytes)}"
         print(f"\nstore: {room} in {store.leases} leases, catalog in {store.catalog}")

@@ -46,14 +46,15 @@ def decode_blob(blob: Blob, data: bytes) -> np.ndarray:
         raise SnapshotError(f"a blob of {blob.state} has {len(data)} bytes, which do not fit its axes") from None
 
 
-def parse_manifest(data: bytes, fingerprint: bytes) -> Manifest:
+def parse_manifest(data: bytes, fingerprint: bytes | None) -> Manifest:
+    """With no fingerprint, it may come from any weights."""
     try:
         manifest = Manifest.FromString(data)
     except DecodeError:
         raise SnapshotError("the manifest cannot be parsed") from None
     if manifest.format_version != FORMAT_VERSION:
         raise SnapshotError(f"the snapshot has format {manifest.format_version}; this release reads {FORMAT_VERSION}")
-    if manifest.fingerprint != fingerprint:
+    if fingerprint is not None and manifest.fingerprint != fingerprint:
         raise SnapshotError("the snapshot comes from other weights, another dtype or other model settings")
     return manifest
 

@@ -9,6 +9,8 @@ from baton_workers.errors import SetupError
 
 BACKENDS = ("cpu", "cuda", "cuda-sim")
 
+KERNEL_BACKENDS = ("cuda", "cuda-sim", "tpu", "tpu-sim", "mlx")  # Those that have more than plain operators.
+
 
 def load_runner(config: EngineConfig, progress: Progress = lambda activity, share: None) -> Runner:
     """Loads the model and warms it up."""

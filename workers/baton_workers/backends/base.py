@@ -22,10 +22,13 @@ def host_budget(config: EngineConfig) -> int:
 
 
 class LoadedModel:
+    has_kernels = False
+
     def __init__(
         self, config: EngineConfig, budget: int, prefill_tokens: int, place: Place, progress: Progress
     ) -> None:
         self.model, tensors, self.speculation = config.open()
+        self.mixed_weights = config.mixed_weights
         self.vocab_size = self.model.vocab_size
         self.schema: Schema = self.model.schema(config.dtype)
         prefill_tokens = config.prefill_tokens or prefill_tokens

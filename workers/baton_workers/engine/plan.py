@@ -71,6 +71,8 @@ class Runner(Protocol):
     fingerprint: bytes
     vocab_size: int
     speculation: Speculation
+    mixed_weights: bool  # Whether it takes snapshots with other fingerprints.
+    has_kernels: bool  # Whether it runs kernels of its own, rather than plain operators alone.
     asynchronous: bool  # Whether `submit` returns while the device is still at work.
 
     def submit(self, plan: Plan) -> Callable[[], Outcome]:

@@ -70,7 +70,8 @@ class Transfers:
     def restore(self, request: Request) -> Imported:
         """If this raises StoreError, the request's slot and pages hold nothing that may be used."""
         runner, place = self._runner, request.place
-        manifest = codec.parse_manifest(self._store.manifest(request.import_key), runner.fingerprint)
+        fingerprint = None if runner.mixed_weights else runner.fingerprint
+        manifest = codec.parse_manifest(self._store.manifest(request.import_key), fingerprint)
         consumed = len(manifest.tokens)
         if not consumed or [*manifest.tokens, manifest.pending_token] != request.tokens[: consumed + 1]:
             raise SnapshotError("the snapshot covers other tokens")

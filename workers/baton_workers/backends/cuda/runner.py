@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from baton_store.snapshot.schema import StateSpec
-from baton_workers.backends.base import LOADING_SHARE, Progress
+from baton_workers.backends.base import HOST_PREFILL_TOKENS, LOADING_SHARE, Progress
 from baton_workers.backends.cuda.graphs import DecodeGraphs
 from baton_workers.backends.cuda.ops import TritonOps
+from baton_workers.backends.reference.ops import ReferenceOps
 from baton_workers.backends.reference.runner import TorchRunner, load_on_host
 from baton_workers.backends.reference.storage import Storage, to_numpy
 from baton_workers.config import EngineConfig
@@ -105,7 +106,12 @@ def _to_host(tensor: Tensor) -> Tensor:
     return tensor.to("cpu", non_blocking=True)
 
 
+def _ops(config: EngineConfig) -> Ops:
+    return (ReferenceOps if config.plain_operators else TritonOps)(bool(config.saves_states))
+
+
 def _budget(config: EngineConfig) -> int:
+    torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info()
     share = config.memory_bytes or int(total * _DEVICE_SHARE / config.device_sharers)
     if config.memory_bytes and share > free:
@@ -120,10 +126,14 @@ def load_cuda(config: EngineConfig, progress: Progress) -> CudaRunner:
     if torch.cuda.get_device_capability() < (8, 0):
         raise SetupError(f"the cuda back end needs an Ampere or newer GPU, not the {torch.cuda.get_device_name()}")
     torch.set_num_threads(1)  # The host only copies, and idle threads that spin would slow the step loop.
-    return CudaRunner(config, TritonOps(bool(config.saves_states)), progress)
+    if config.plain_operators:  # They read lengths back from the device, so no graph can hold them.
+        runner = TorchRunner(config, _ops(config), torch.device("cuda"), _budget(config), HOST_PREFILL_TOKENS, progress)
+        warm_up(runner, [(1, 2)])
+        return runner
+    return CudaRunner(config, _ops(config), progress)
 
 
 def load_simulated(config: EngineConfig, progress: Progress) -> TorchRunner:
     if config.dtype != "float32":
         raise SetupError("the cuda-sim back end needs --dtype float32: Triton's interpreter cannot multiply bfloat16")
-    return load_on_host(config, TritonOps(bool(config.saves_states)), progress)
+    return load_on_host(config, _ops(config), progress)

@@ -33,6 +33,7 @@ class TorchRunner(LoadedModel):
 
         super().__init__(config, budget, prefill_tokens, place, progress)
         self.steps = Steps(self.model, ops, self.weights)
+        self.has_kernels = type(ops) is not ReferenceOps
         self.storage = self._allocate(device)
 
     def submit(self, plan: Plan) -> Callable[[], Outcome]:
@@ -45,7 +46,7 @@ class TorchRunner(LoadedModel):
         return lambda: outcome
 
     def read(self, spec: StateSpec, place: Place, span: range) -> np.ndarray:
-        return to_numpy(torch.cat(self.storage.wire_views(spec, place, span)))
+        return to_numpy(torch.cat(self.storage.wire_views(spec, place, span)).cpu())
 
     def write(self, spec: StateSpec, place: Place, span: range, rows: np.ndarray) -> None:
         views = self.storage.wire_views(spec, place, span)
