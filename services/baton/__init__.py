@@ -4,4 +4,5 @@ from baton.client import AsyncClient, Client
 from baton.errors import BatonError
 from baton_protos.v1.inference_pb2 import Sampling
 
-__all__ = ["AsyncClient", "BatonError", "Client", "Sampling"]
+__version__ = "0.1.0"
+__all__ = ["AsyncClient", "BatonError", "Client", "Sampling", "__version__"]

@@ -1,6 +1,5 @@
 """Kernels that are wrong on this hardware must be noticed, and set aside."""
 
-
 import pytest
 import torch
 

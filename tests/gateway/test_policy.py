@@ -1,4 +1,5 @@
 from baton.cluster.config import default_groups
+from baton.cluster.hardware import Devices
 from baton.router.policy import Disaggregate, Load, Role, choose_decoder, choose_prefiller
 
 AUTO, ALWAYS = Disaggregate.AUTO, Disaggregate.ALWAYS
@@ -32,6 +33,7 @@ def test_default_workers():
     def flags(*hardware):
         return " ".join(map(str, default_groups(*hardware)))
 
-    assert flags(0, AUTO) == "--colocated cpu:1"
-    assert flags(1, ALWAYS) == "--prefill cuda:1 --decode cuda:1"
-    assert flags(8, AUTO) == "--prefill cuda:2 --decode cuda:6"
+    assert flags(Devices(gpus=1), AUTO) == "--colocated cuda:1"
+    assert flags(Devices(tpus=4), AUTO) == "--prefill tpu:1 --decode tpu:3"
+    assert flags(Devices(gpus=1), ALWAYS) == "--prefill cuda:1 --decode cuda:1"
+    assert flags(Devices(gpus=8), AUTO) == "--prefill cuda:2 --decode cuda:6"

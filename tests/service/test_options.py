@@ -56,6 +56,8 @@ def test_a_config_file_of_version_1_still_opens(run):
         store_memory=512 << 20,
         redis="redis://127.0.0.1:6379/1",
         dashboard=False,
+        cluster_address=("127.0.0.3", 6380),
+        mixed_weights=True,
     )
 
 
@@ -108,6 +110,8 @@ def test_a_bad_config_file(run, tmp_path, text, complaint):
         ("serve demo --decode gpu", "no back end 'gpu'"),
         ("serve demo --decode cpu:0", "from 1 to 64"),
         ("serve demo --speculate mtp:8", "K from 0 to 7"),
+        ("serve demo --cluster-address 0.0.0.0:6379", "must be HOST:PORT"),
+        ("serve demo --allow-mixed-weights", "needs --cluster-address"),
         ("serve demo --worker-memory lots", "a size such as"),
         ("generate hi --model demo --server a:1", "not both"),
         ("generate hi --dtype float32", "--dtype goes with --model"),

@@ -73,7 +73,13 @@ def test_the_dashboard_names_the_actors(served):
     with open(token_path) as token:
         request = urllib.request.Request(f"{url}/api/v0/actors", headers={"Authorization": f"Bearer {token.read()}"})
     actors = json.load(urllib.request.urlopen(request))["data"]["result"]["result"]
-    assert {actor["name"] for actor in actors} == {"state-store", "prefill-cpu-0", "decode-cpu-0", "decode-cpu-1"}
+    assert {actor["name"] for actor in actors} == {
+        "controller",
+        "state-store",
+        "prefill-cpu-0",
+        "decode-cpu-0",
+        "decode-cpu-1",
+    }
 
 
 def test_only_workers_load_an_array_framework(served):

@@ -20,3 +20,5 @@ store_memory: 512MiB
 redis: redis://127.0.0.1:6379/1
 no_dashboard: true
 random_weights: false
+cluster_address: 127.0.0.3:6380
+allow_mixed_weights: yes

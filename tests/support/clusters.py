@@ -26,8 +26,8 @@ from tests.support.programs import eventually, free_port
 BATON = [sys.executable, "-m", "baton"]
 
 
-def baton(*arguments, stdin=None, **variables):
-    command = [*BATON, *map(str, arguments)]
+def baton(*arguments, stdin=None, within=(), **variables):
+    command = [*within, *BATON, *map(str, arguments)]
     return subprocess.run(command, input=stdin, capture_output=True, text=True, env=os.environ | variables, timeout=500)
 
 
@@ -55,7 +55,7 @@ def in_process(
         config = ClusterConfig("test", port=0, disaggregate=Disaggregate(mode), max_queue=max_queue)
         http = stack.enter_context(listen("127.0.0.1", 0, "--http-port"))
         port = stack.enter_context(
-            running_front(config, ServedModel.read("test", folder), addresses, store.address, http)
+            running_front(config, ServedModel.read("test", folder), lambda: addresses, store.address, http)
         )
         client = stack.enter_context(Client(address := f"127.0.0.1:{port}"))
         eventually(lambda: client.status().ready)
@@ -64,18 +64,15 @@ def in_process(
         )
 
 
-class Served:
-    """`baton serve` in a process of its own."""
+class Running:
+    """A `baton` command in a process of its own. `within` is a command that executes it, such as nsenter."""
 
-    def __init__(self, *arguments, **variables):
-        self.port, self.http_port = free_port(), free_port()
-        self.address = f"127.0.0.1:{self.port}"
+    def __init__(self, *arguments, within=(), **variables):
         self._folder = tempfile.TemporaryDirectory()
         self._log = Path(self._folder.name) / "log"
-        command = [*BATON, "serve", *map(str, [*arguments, "--port", self.port, "--http-port", self.http_port])]
         with self._log.open("w") as log:
+            command = [*within, *BATON, *map(str, arguments)]
             self.process = subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | variables)
-        self.client = Client(self.address)
 
     @property
     def log(self):
@@ -95,10 +92,21 @@ class Served:
         return self
 
     def __exit__(self, *_):
-        self.client.close()
         if self.process.poll() is None:
             self.stop()
         self._folder.cleanup()
+
+
+class Served(Running):
+    def __init__(self, *arguments, **variables):
+        port = free_port()
+        super().__init__("serve", *arguments, "--port", port, "--http-port", 0, **variables)
+        self.address = f"127.0.0.1:{port}"
+        self.client = Client(self.address)
+
+    def __exit__(self, *exception):
+        self.client.close()
+        super().__exit__(*exception)
 
 
 def is_alive(process):

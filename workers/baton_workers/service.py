@@ -57,6 +57,8 @@ class WorkerServer(worker_pb2_grpc.WorkerServicer):
         description = WorkerDescription(status=engine.status() if engine else self._loading)
         description.status.MergeFrom(self._identity)
         if engine:
+            lasting = [spec for spec in engine.runner.schema if not spec.speculative]
+            description.state_layout = repr((engine.runner.vocab_size, lasting))
             description.snapshot_fixed_bytes, description.snapshot_bytes_per_token = size_bound(engine.runner.schema)
             description.fingerprint = engine.runner.fingerprint
         return description

@@ -255,10 +255,13 @@ class WorkerDescription(_message.Message):
     SNAPSHOT_FIXED_BYTES_FIELD_NUMBER: _builtins.int
     SNAPSHOT_BYTES_PER_TOKEN_FIELD_NUMBER: _builtins.int
     FINGERPRINT_FIELD_NUMBER: _builtins.int
+    STATE_LAYOUT_FIELD_NUMBER: _builtins.int
     snapshot_fixed_bytes: _builtins.int
     """A snapshot of n tokens takes at most fixed + n × per_token bytes, its sampler aside."""
     snapshot_bytes_per_token: _builtins.int
     fingerprint: _builtins.bytes
+    state_layout: _builtins.str
+    """Equal for workers whose snapshots have the same form, whatever their weights."""
     @_builtins.property
     def status(self) -> _inference_pb2.WorkerStatus: ...
     def __init__(
@@ -268,10 +271,11 @@ class WorkerDescription(_message.Message):
         snapshot_fixed_bytes: _builtins.int = ...,
         snapshot_bytes_per_token: _builtins.int = ...,
         fingerprint: _builtins.bytes = ...,
+        state_layout: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["status", b"status"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint", "snapshot_bytes_per_token", b"snapshot_bytes_per_token", "snapshot_fixed_bytes", b"snapshot_fixed_bytes", "status", b"status"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint", "snapshot_bytes_per_token", b"snapshot_bytes_per_token", "snapshot_fixed_bytes", b"snapshot_fixed_bytes", "state_layout", b"state_layout", "status", b"status"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

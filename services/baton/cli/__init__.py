@@ -6,7 +6,9 @@ import sys
 
 import typer
 
+from baton.cli.doctor import doctor
 from baton.cli.generate import chat, generate
+from baton.cli.join import join
 from baton.cli.serve import serve
 from baton.cli.status import status
 from baton.cli.terminal import say
@@ -20,7 +22,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (serve, generate, chat, status):
+for command in (serve, generate, chat, status, join, doctor):
     app.command()(command)
 
 

@@ -10,8 +10,8 @@ from typing import Annotated
 import grpc
 import typer
 
-from baton.cli.serve import Decode, DtypeOption, Prefill, Speculate, option, parse_groups
-from baton.cli.terminal import Server, human_bytes, ready_cluster, say
+from baton.cli.options import Decode, DtypeOption, Prefill, Server, Speculate, option, parse_groups
+from baton.cli.terminal import human_bytes, ready_cluster, say
 from baton.client import DEFAULT_SERVER, Client, Prompt
 from baton.cluster.config import ClusterConfig, Dtype
 from baton.errors import BatonError, invalid

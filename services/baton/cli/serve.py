@@ -3,39 +3,28 @@
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from baton.cli.config_file import read_config_file
+from baton.cli.options import (
+    Colocated,
+    Decode,
+    DtypeOption,
+    MaxRequests,
+    Prefill,
+    Speculate,
+    WorkerMemory,
+    option,
+    parse_groups,
+)
 from baton.cli.terminal import ready_cluster, say
 from baton.client import Client
-from baton.cluster.config import ClusterConfig, Dtype, WorkerGroup, parse_bytes
-from baton.router.policy import Disaggregate, Role
+from baton.cluster.config import Address, ClusterConfig, Dtype, parse_bytes
+from baton.router.policy import Disaggregate
 from baton_protos.transport import join_address
 from baton_workers.config import Speculation
-
-MAX_REQUESTS = 4096
-
-
-def option(name: str, help: str, **settings: Any) -> Any:
-    """A flag that BATON_<NAME> can also set."""
-    return typer.Option(f"--{name}", envvar=f"BATON_{name.upper().replace('-', '_')}", help=help, **settings)
-
-
-def workers_option(role: Role, help: str) -> Any:
-    return option(role, f"{help} May be repeated.", metavar="BACKEND[:N]")
-
-
-# `generate --model` takes these too.
-Prefill = Annotated[list[str] | None, workers_option(Role.PREFILL, "Workers that read prompts.")]
-Decode = Annotated[list[str] | None, workers_option(Role.DECODE, "Workers that write answers.")]
-DtypeOption = Annotated[Dtype, option("dtype", "Of weights and activations. Recurrent state is always float32.")]
-Speculate = Annotated[str, option("speculate", "Speculative decoding.", metavar="auto|off|mtp:K|ngram:K")]
-
-
-def parse_groups(**by_role: list[str] | None) -> list[WorkerGroup]:
-    return [WorkerGroup.parse(Role(role), text) for role, texts in by_role.items() for text in texts or ()]
 
 
 def _load_config(context: typer.Context, path: Path | None) -> None:
@@ -48,7 +37,7 @@ def serve(
     model: Annotated[str, typer.Argument(envvar="BATON_MODEL", help="A Hugging Face name, a folder, or demo.")],
     prefill: Prefill = None,
     decode: Decode = None,
-    colocated: Annotated[list[str] | None, workers_option(Role.COLOCATED, "Workers that do both.")] = None,
+    colocated: Colocated = None,
     host: Annotated[str, option("host", "The address of the two public ports.")] = ClusterConfig.host,
     port: Annotated[int, option("port", "For gRPC; 0 picks a free one.", min=0, max=65535)] = ClusterConfig.port,
     http_port: Annotated[int, option("http-port", "For HTTP.", min=0, max=65535)] = ClusterConfig.http_port,
@@ -60,19 +49,21 @@ def serve(
     max_context: Annotated[
         int | None, option("max-context", "Tokens of prompt and answer. Default: all that fit.", min=2)
     ] = None,
-    max_requests: Annotated[
-        int, option("max-requests", "That one worker runs at once.", min=1, max=MAX_REQUESTS)
-    ] = ClusterConfig.max_requests,
+    max_requests: MaxRequests = ClusterConfig.max_requests,
     max_queue: Annotated[int, option("max-queue", "Requests that may wait.", min=0)] = ClusterConfig.max_queue,
-    worker_memory: Annotated[
-        str | None, option("worker-memory", "For each worker. Default: an even share of its device.", metavar="SIZE")
-    ] = None,
+    worker_memory: WorkerMemory = None,
     store_memory: Annotated[
         str | None, option("store-memory", "For snapshots. Default: 15% of the host's memory.", metavar="SIZE")
     ] = None,
     redis: Annotated[str | None, option("redis", "Keep the store's catalog in Redis.", metavar="URL")] = None,
     no_dashboard: Annotated[bool, option("no-dashboard", "Do not start Ray's dashboard.")] = False,
     random_weights: Annotated[bool, option("random-weights", "For benchmarks: needs only config.json.")] = False,
+    cluster_address: Annotated[
+        str | None, option("cluster-address", "Let other machines join at this address.", metavar="HOST:PORT")
+    ] = None,
+    allow_mixed_weights: Annotated[
+        bool, option("allow-mixed-weights", "Let them bring other weights, such as a 4-bit copy.")
+    ] = False,
     config: Annotated[
         Path | None,
         option("config", "Values for any of these.", metavar="FILE.yaml", is_eager=True, callback=_load_config),
@@ -96,13 +87,17 @@ def serve(
         redis=redis,
         dashboard=not no_dashboard,
         random_weights=random_weights,
+        cluster_address=Address.parse("--cluster-address", cluster_address) if cluster_address else None,
+        mixed_weights=allow_mixed_weights,
     )
     with suppress(KeyboardInterrupt), ready_cluster(cluster_config) as cluster:
         with Client(cluster.address) as client:
             context = client.status().max_context
+        token = f" (its token is in {cluster.ray.token_path})" if cluster.ray.token_path else ""
         if cluster.ray.dashboard_url:
-            token = f" (its token is in {cluster.ray.token_path})" if cluster.ray.token_path else ""
             say(f"Ray dashboard: {cluster.ray.dashboard_url}{token}")
+        if cluster_address:
+            say(f"Other machines: baton join {cluster_address}{token}")
         say(
             f"Ready: {model}, {context} tokens of context, gRPC on {join_address(host, cluster.port)}, "
             f"HTTP on {join_address(host, cluster.http_port)}"

@@ -7,8 +7,8 @@ from google.protobuf.message import Message
 from rich.console import Console
 from rich.table import Table
 
-from baton.cli.serve import option
-from baton.cli.terminal import Server, human_bytes
+from baton.cli.options import Server, option
+from baton.cli.terminal import human_bytes
 from baton.client import DEFAULT_SERVER, Client
 from baton_protos.v1.inference_pb2 import ClusterStatus
 

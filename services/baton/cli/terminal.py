@@ -3,22 +3,23 @@
 import signal
 import sys
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import TYPE_CHECKING, Annotated
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from typing import TYPE_CHECKING, TypeVar
 
-import typer
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 from baton.client import Client
 from baton.cluster.config import ClusterConfig
+from baton_protos.v1.inference_pb2 import WorkerStatus
 from baton_workers.errors import SetupError
 
 if TYPE_CHECKING:
     from baton.cluster.launch import Cluster
 
-Server = Annotated[str, typer.Option(envvar="BATON_SERVER", metavar="HOST:PORT", help="A running server.")]
+Started = TypeVar("Started")
 
 _ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
@@ -37,18 +38,26 @@ def human_bytes(size: float) -> str:
 
 @contextmanager
 def ready_cluster(config: ClusterConfig) -> Iterator["Cluster"]:
-    """A signal to end raises KeyboardInterrupt, after which the cluster is taken down undisturbed."""
     from baton.cluster.launch import running_cluster  # Commands that are only clients start faster without it.
+
+    with until_signalled(partial(running_cluster, config)) as cluster:
+        with Client(cluster.address) as client:
+            watch_loading(lambda: client.status().workers)
+        yield cluster
+
+
+@contextmanager
+def until_signalled(start: Callable[[Callable[[str], None]], AbstractContextManager[Started]]) -> Iterator[Started]:
+    """A signal to end raises KeyboardInterrupt, after which what was started is taken down undisturbed."""
 
     def announce(message: str) -> None:
         _interrupt_once()  # Again, since Ray sets handlers of its own as it starts.
         say(message)
 
     _interrupt_once()
-    with running_cluster(config, announce) as cluster:
+    with start(announce) as started:
         try:
-            _watch_loading(cluster.address)
-            yield cluster
+            yield started
         finally:
             _handle_signals(signal.SIG_IGN)
 
@@ -67,17 +76,16 @@ def _handle_signals(handler: "signal._HANDLER") -> None:
             signal.signal(number, handler)
 
 
-def _watch_loading(address: str) -> None:
+def watch_loading(poll: Callable[[], Sequence[WorkerStatus]]) -> None:
     columns = TextColumn("{task.description}"), BarColumn(), TextColumn("{task.fields[detail]}"), TimeElapsedColumn()
     console = Console(stderr=True)
-    with (
-        Client(address) as client,
-        Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bars,
-    ):
-        tasks = {worker.id: bars.add_task(worker.id, total=1, detail="") for worker in client.status().workers}
-        while not (status := client.status()).ready:
-            for worker in status.workers:
+    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bars:
+        tasks = {worker.id: bars.add_task(worker.id, total=1, detail="") for worker in poll()}
+        while unready := [worker for worker in poll() if worker.state != "ready" and worker.id in tasks]:
+            for worker in unready:
                 if worker.state == "failed":
                     raise SetupError(f"worker {worker.id} could not start: {worker.detail}")
-                bars.update(tasks[worker.id], completed=worker.progress, detail=worker.detail or worker.state)
+                bars.update(tasks[worker.id], completed=worker.progress, detail=worker.detail)
+            for id in tasks.keys() - {worker.id for worker in unready}:
+                bars.update(tasks[id], completed=1, detail="ready")
             time.sleep(0.2)

@@ -7,11 +7,14 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from baton.cluster.config import WorkerGroup
+from baton.cluster.ray_node import RayNode
+from baton.router.policy import Role
 from baton.router.router import WorkerAddress
 from baton_store.catalog import open_catalog
 from baton_store.server import StoreServer
@@ -19,10 +22,12 @@ from baton_workers.config import EngineConfig
 from baton_workers.errors import SetupError
 from baton_workers.service import WorkerServer
 
+_DEVICE_NAMES = {"GPU": "NVIDIA GPU", "TPU": "TPU"}
+
 
 class StateStore:
-    def __init__(self, budget_bytes: int, redis_url: str | None) -> None:
-        self._server = StoreServer(budget_bytes, open_catalog(redis_url))
+    def __init__(self, budget_bytes: int, redis_url: str | None, host: str) -> None:
+        self._server = StoreServer(budget_bytes, open_catalog(redis_url), host)
 
     def address(self) -> str:
         return self._server.address
@@ -34,8 +39,8 @@ class Worker:
         logging.basicConfig(format="%(levelname)s %(message)s")
         self._arguments = id, role, config
 
-    def serve(self, store_address: str) -> str:
-        self._server = WorkerServer(*self._arguments, store_address)
+    def serve(self, store_address: str, host: str) -> str:
+        self._server = WorkerServer(*self._arguments, store_address, host)
         return self._server.address
 
     def __repr__(self) -> str:
@@ -43,37 +48,43 @@ class Worker:
         return self._arguments[0]
 
 
-class Actors(NamedTuple):
-    store_address: str
-    workers: list[WorkerAddress]
-    handles: list[Any]  # An actor ends with its last handle.
+def start(actor: type, name: str, *arguments: object, **resources: float) -> Any:
+    """Starts an actor on this machine. It ends with its last handle."""
+    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+    options = {"num_cpus": 0, "num_gpus": resources.pop("GPU", 0), "resources": resources, "scheduling_strategy": here}
+    return ray.remote(actor).options(name=name, **options).remote(*arguments)
 
 
-def start_actors(
-    groups: Sequence[WorkerGroup], engine: EngineConfig, gpus: int, store_bytes: int, redis_url: str | None
-) -> Actors:
-    """Returns once they listen. The workers go on loading."""
-    on_gpus = sum(group.size for group in groups if group.backend == "cuda")
-    on_host = sum(group.size for group in groups) - on_gpus
-    if on_gpus and not gpus:
-        raise SetupError("the cuda back end cannot run: this machine shows no NVIDIA GPU")
-
-    store: Any = ray.remote(StateStore).options(name="state-store", num_cpus=0).remote(store_bytes, redis_url)
-    names, roles, workers = [], [], list[Any]()
-    numbers: Counter[tuple[str, str]] = Counter()
-    for role, backend, size in groups:
-        sharers = math.ceil(on_gpus / gpus) if backend == "cuda" else on_host
-        gpu_share = (10_000 // sharers) / 10_000 if backend == "cuda" else 0  # Ray counts in ten-thousandths.
-        config = replace(engine, backend=backend, device_sharers=sharers)
-        for _ in range(size):
-            names.append(name := f"{role}-{backend}-{numbers[role, backend]}")
-            numbers[role, backend] += 1
-            roles.append(role)
-            actor = ray.remote(Worker).options(name=name, num_cpus=0, num_gpus=gpu_share)
-            workers.append(actor.remote(name, role.value, config, Path.home()))
+def wait(call: Any, timeout: float | None = None) -> Any:
+    """The result of a call to an actor. Its refusals, and its death, become a SetupError."""
     try:
-        store_address = ray.get(store.address.remote())
-        addresses = ray.get([worker.serve.remote(store_address) for worker in workers])
+        return ray.get(call, timeout=timeout)
+    except ray.exceptions.RayTaskError as error:
+        raise SetupError(str(error.cause)) from None
     except ray.exceptions.RayError as error:
-        raise SetupError(f"an actor could not start: {str(error).strip().splitlines()[-1]}") from None
-    return Actors(store_address, list(map(WorkerAddress, names, roles, addresses)), [store, *workers])
+        raise SetupError(f"an actor does not answer: {str(error).strip().splitlines()[-1]}") from None
+
+
+class Workers:
+    """This machine's workers. They listen once `serve` returns, and go on loading."""
+
+    def __init__(self, groups: Sequence[WorkerGroup], engine: EngineConfig, node: RayNode, controller: Any) -> None:
+        self._host = node.host
+        self._actors: list[tuple[str, Role, Any]] = []
+        each = [(role, backend, node.devices.used_by(backend)) for role, backend, size in groups for _ in range(size)]
+        users = Counter(device for _, _, device in each)
+        for role, backend, device in each:
+            if not (count := node.devices.count(device)):
+                raise SetupError(f"the {backend} back end cannot run: this machine shows no {_DEVICE_NAMES[device]}")
+            if device == "TPU" and users[device] > count:
+                raise SetupError(f"{users[device]} workers need a TPU chip each, and this machine has {count}")
+            sharers = math.ceil(users[device] / count)
+            # Ray counts in ten-thousandths.
+            resources = {} if device == "host" else {str(device): (10_000 // sharers) / 10_000}
+            id = wait(controller.new_id.remote(f"{role}-{backend}"))
+            config = replace(engine, backend=backend, device_sharers=sharers)
+            self._actors.append((id, role, start(Worker, id, id, role.value, config, Path.home(), **resources)))
+
+    def serve(self, store_address: str) -> list[WorkerAddress]:
+        addresses = wait([actor.serve.remote(store_address, self._host) for _, _, actor in self._actors])
+        return [WorkerAddress(id, role, at) for (id, role, _), at in zip(self._actors, addresses, strict=True)]

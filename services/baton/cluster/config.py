@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import NamedTuple
 
+from baton.cluster.hardware import Devices
 from baton.router.policy import Disaggregate, Role
+from baton_protos.transport import join_address
 from baton_workers.backends import BACKENDS
 from baton_workers.checkpoint.settings import Settings
 from baton_workers.config import Speculation
@@ -26,6 +28,21 @@ class Dtype(StrEnum):
     AUTO = "auto"
     BFLOAT16 = "bfloat16"
     FLOAT32 = "float32"
+
+
+class Address(NamedTuple):
+    host: str
+    port: int
+
+    @classmethod
+    def parse(cls, name: str, text: str) -> "Address":
+        match = re.fullmatch(r"\[?([\w.:-]+?)\]?:([0-9]{1,5})", text)
+        if not match or not 0 < int(match[2]) < 65536 or match[1] in ("0.0.0.0", "::"):
+            raise SetupError(f"{name} must be HOST:PORT, at which other machines reach the server, not {text!r}")
+        return cls(match[1], int(match[2]))
+
+    def __str__(self) -> str:
+        return join_address(self.host, self.port)
 
 
 class WorkerGroup(NamedTuple):
@@ -66,8 +83,14 @@ class ClusterConfig:
     redis: str | None = None
     dashboard: bool = True
     random_weights: bool = False
+    cluster_address: Address | None = None
+    mixed_weights: bool = False
 
     def __post_init__(self) -> None:
+        if self.cluster_address:
+            return  # Other machines may bring the workers that are missing.
+        if self.mixed_weights:
+            raise SetupError("--allow-mixed-weights is for machines that join, so it needs --cluster-address")
         roles = {group.role for group in self.groups}
         if roles == {Role.PREFILL}:
             raise SetupError("prefill workers alone cannot answer: add --decode or --colocated")
@@ -84,22 +107,24 @@ def parse_bytes(flag: str, text: str | None) -> int | None:
     return size
 
 
-def default_groups(gpus: int, disaggregate: Disaggregate) -> list[WorkerGroup]:
+def default_groups(devices: Devices, disaggregate: Disaggregate) -> list[WorkerGroup]:
     """Two workers on one device only take turns, and hold the weights twice. So phases split only across devices."""
-    backend = "cuda" if gpus else "cpu"
-    if gpus < 2 and disaggregate is Disaggregate.AUTO:
+    backend = devices.best_backend
+    count = devices.count(devices.used_by(backend))
+    if count < 2 and disaggregate is Disaggregate.AUTO:
         return [WorkerGroup(Role.COLOCATED, backend)]
-    prefillers = max(gpus // 4, 1)
+    prefillers = max(count // 4, 1)
     return [
         WorkerGroup(Role.PREFILL, backend, prefillers),
-        WorkerGroup(Role.DECODE, backend, max(gpus - prefillers, 1)),
+        WorkerGroup(Role.DECODE, backend, max(count - prefillers, 1)),
     ]
 
 
-def choose_dtype(asked: Dtype, groups: Sequence[WorkerGroup], config: Settings) -> str:
+def choose_dtype(asked: Dtype, groups: Sequence[WorkerGroup], devices: Devices, config: Settings) -> str:
     """One for the whole cluster, since snapshots hold it. Most CPUs multiply float32 faster than bfloat16."""
     if asked is not Dtype.AUTO:
         return asked.value
     backends, stored = {group.backend for group in groups}, config.values | text_settings(config).values
-    stored_in_float32 = stored.get("dtype", stored.get("torch_dtype")) == "float32"
-    return "float32" if "cuda" not in backends or "cuda-sim" in backends or stored_in_float32 else "bfloat16"
+    if stored.get("dtype", stored.get("torch_dtype")) == "float32" or any(name.endswith("-sim") for name in backends):
+        return "float32"
+    return "bfloat16" if any(map(devices.accelerates, backends)) else "float32"

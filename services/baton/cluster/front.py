@@ -4,9 +4,9 @@ import asyncio
 import errno
 import socket
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import aclosing, contextmanager
+from contextlib import aclosing, contextmanager, suppress
 
 from baton.cluster.config import ClusterConfig
 from baton.gateway.core import Gateway
@@ -17,6 +17,11 @@ from baton.router.router import Router, WorkerAddress
 from baton_protos.transport import join_address
 from baton_workers.errors import SetupError
 
+_ROSTER_SECONDS = 0.5
+
+Roster = Callable[[], Sequence[WorkerAddress]]
+"""Asks which workers the cluster has now."""
+
 
 def listen(host: str, port: int, flag: str) -> socket.socket:
     try:
@@ -25,23 +30,27 @@ def listen(host: str, port: int, flag: str) -> socket.socket:
     except (OSError, UnicodeError) as error:
         if getattr(error, "errno", None) == errno.EADDRINUSE:
             raise SetupError(f"port {port} on {host} is taken; choose another with {flag}") from None
-        raise SetupError(f"cannot listen on {join_address(host, port)} (--host, {flag}): {error}") from None
+        raise SetupError(f"cannot listen on {join_address(host, port)} for {flag}: {error}") from None
 
 
 @contextmanager
 def running_front(
-    config: ClusterConfig, model: ServedModel, workers: Sequence[WorkerAddress], store: str, http: socket.socket
+    config: ClusterConfig, model: ServedModel, roster: Roster, store: str, http: socket.socket
 ) -> Iterator[int]:
     """Gives the gRPC port."""
     port: Future[int] = Future()
     stop: Future[None] = Future()
 
     async def serve() -> None:
-        async with aclosing(Router(workers, store, config.disaggregate, config.max_queue)) as router:
+        async with aclosing(Router(roster(), store, config.disaggregate, config.max_queue)) as router:
             gateway = Gateway(model, router)
             async with serving_grpc(gateway, config.host, config.port) as taken, serving_http(gateway, http):
                 port.set_result(taken)
-                await asyncio.wrap_future(stop)
+                stopping = asyncio.wrap_future(stop)
+                while not (await asyncio.wait([stopping], timeout=_ROSTER_SECONDS))[0]:
+                    if config.cluster_address:
+                        with suppress(SetupError):  # With no word from the controller, keep the workers we know.
+                            await router.set_workers(await asyncio.to_thread(roster))
 
     def run() -> None:
         try:

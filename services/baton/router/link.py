@@ -96,8 +96,8 @@ class WorkerLink:
             if not ended:
                 commands.put_nowait(Command(cancel=job.id))
 
-    async def close(self) -> None:
-        self._end_session("the server is shutting down")
+    async def close(self, reason: str) -> None:
+        self._end_session(reason)
         await self._channel.close()
 
     async def _converse(self, commands: asyncio.Queue[Command]) -> None:

@@ -38,15 +38,22 @@ class Router:
         self.on_readiness: list[Callable[[], Awaitable[None]]] = []
         self._mode = mode
         self._links = {worker.id: WorkerLink(*worker) for worker in workers}
-        self._loads = [link.load for link in self._links.values()]
+        self._loads = [link.load for link in self._links.values()]  # Shared with the queue, so changed in place.
         self._admission = Admission(self._loads, max_queue)
         self._leases = Leases(store)
         self._watching = asyncio.create_task(self._watch())
 
     async def aclose(self) -> None:
         self._watching.cancel()
-        await asyncio.gather(*(link.close() for link in self._links.values()))
+        await asyncio.gather(*(link.close("the server is shutting down") for link in self._links.values()))
         self._leases.close()
+
+    async def set_workers(self, workers: Sequence[WorkerAddress]) -> None:
+        """Follows the cluster as machines join and leave."""
+        links = {worker.id: self._links.get(worker.id) or WorkerLink(*worker) for worker in workers}
+        gone, self._links = [link for id, link in self._links.items() if id not in links], links
+        self._loads[:] = [link.load for link in links.values()]
+        await asyncio.gather(*(link.close("it has left the cluster") for link in gone))
 
     async def status(self) -> ClusterStatus:
         store, _ = await asyncio.gather(self._leases.status(), self._refresh())
@@ -117,6 +124,8 @@ class Router:
 
     async def _visit(self, worker: Load, job: Job) -> AsyncGenerator[Progress, None]:
         """Runs a job, and counts its prompt in the worker's load until the first report."""
+        if worker.id not in self._links:
+            raise unavailable(f"worker {worker.id} has left the cluster")
         unread = 0 if job.import_key else len(job.tokens)
         worker.unread_tokens += unread
         try:

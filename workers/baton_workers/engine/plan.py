@@ -66,6 +66,7 @@ class Place(NamedTuple):
 
 
 class Runner(Protocol):
+    device_name: str
     capacity: Capacity
     schema: Schema
     fingerprint: bytes

@@ -119,7 +119,7 @@ def _budget(config: EngineConfig) -> int:
     return min(share, free) - _RUNTIME_BYTES
 
 
-def load_cuda(config: EngineConfig, progress: Progress) -> CudaRunner:
+def load_cuda(config: EngineConfig, progress: Progress) -> TorchRunner:
     if not torch.cuda.is_available():
         cause = "PyTorch finds no NVIDIA GPU" if torch.version.cuda else "this build of PyTorch has no CUDA support"
         raise SetupError(f"the cuda back end cannot run: {cause}")

@@ -33,6 +33,7 @@ class TorchRunner(LoadedModel):
 
         super().__init__(config, budget, prefill_tokens, place, progress)
         self.steps = Steps(self.model, ops, self.weights)
+        self.device_name = torch.cuda.get_device_name() if device.type == "cuda" else "CPU"
         self.has_kernels = type(ops) is not ReferenceOps
         self.storage = self._allocate(device)
 
