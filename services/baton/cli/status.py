@@ -7,8 +7,8 @@ from google.protobuf.message import Message
 from rich.console import Console
 from rich.table import Table
 
-from baton.cli.serve import option
-from baton.cli.terminal import Server, human_bytes
+from baton.cli.options import Server, option
+from baton.cli.terminal import human_bytes
 from baton.client import DEFAULT_SERVER, Client
 from baton_protos.v1.inference_pb2 import ClusterStatus
 
@@ -52,6 +52,9 @@ def _show(cluster: ClusterStatus) -> None:
     state = f"ready, {cluster.max_context} tokens of context" if cluster.ready else "not ready"
     print(f"{cluster.model}: {state}, {cluster.queued_requests} queued\n")
     console.print(table)
+    for worker in cluster.workers:
+        if worker.warning:
+            print(f"warning: {worker.id}: {worker.warning}")
     if cluster.HasField("store"):
         room = f"{human_bytes(store.reserved_bytes)} of {human_bytes(store.budget_bytes)}"
         print(f"\nstore: {room} in {store.leases} leases, catalog in {store.catalog}")

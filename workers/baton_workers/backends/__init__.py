@@ -1,7 +1,6 @@
 """Back ends: the only code that imports an array framework, and only once a worker asks for it."""
 
 import os
-from collections.abc import Callable
 
 from baton_workers.backends.base import Progress
 from baton_workers.config import EngineConfig
@@ -9,6 +8,8 @@ from baton_workers.engine.plan import Runner
 from baton_workers.errors import SetupError
 
 BACKENDS = ("cpu", "cuda", "cuda-sim", "mlx")
+
+KERNEL_BACKENDS = ("cuda", "cuda-sim", "tpu", "tpu-sim", "mlx")  # Those that have more than plain operators.
 
 
 def load_runner(config: EngineConfig, progress: Progress = lambda activity, share: None) -> Runner:

@@ -22,6 +22,8 @@ def host_budget(config: EngineConfig) -> int:
 
 
 class LoadedModel:
+    has_kernels = False
+
     def __init__(
         self,
         config: EngineConfig,
@@ -32,6 +34,7 @@ class LoadedModel:
         place_quantised: PlaceQuantised | None = None,
     ) -> None:
         self.model, tensors, self.speculation = config.open()
+        self.mixed_weights = config.mixed_weights
         self.vocab_size = self.model.vocab_size
         self.schema: Schema = self.model.schema(config.dtype)
         prefill_tokens = config.prefill_tokens or prefill_tokens
