@@ -15,6 +15,7 @@ from baton_workers.backends.mlx.ops import MlxOps
 from baton_workers.backends.mlx.runner import MlxRunner
 from baton_workers.backends.mlx.sampling import Needs
 from baton_workers.backends.reference.ops import ReferenceOps
+from baton_workers.backends.self_check import check_kernels
 from baton_workers.config import EngineConfig, Speculation
 from baton_workers.models.batch import Batch, Phase, pack_layout
 from baton_workers.models.ops import DeltaInputs
@@ -127,16 +128,33 @@ def test_verify_accept_and_replay(ops, widths, masked):
     compare(ops, case)
 
 
-@pytest.mark.parametrize("saves_states", [False, True], ids=["replay", "saved"])
-def test_a_whole_model_on_the_kernels(tmp_path, metal, saves_states):
+@pytest.fixture(scope="module")
+def narrow(tmp_path_factory):
+    """With keys that mlx-lm's kernel takes, and few values, since the stand-in for Metal runs each in turn."""
     sizes = {"linear_key_head_dim": 32, "linear_value_head_dim": 8, "linear_num_value_heads": 2}
-    folder = checkpoints.write_qwen3_5(tmp_path, **sizes)
-    config = EngineConfig(folder, "mlx", speculation=Speculation.parse("mtp:2"), saves_states=saves_states)
+    return checkpoints.write_qwen3_5(tmp_path_factory.mktemp("narrow"), **sizes)
+
+
+@pytest.mark.parametrize("saves_states", [False, True], ids=["replay", "saved"])
+def test_a_whole_model_on_the_kernels(narrow, metal, saves_states):
+    config = EngineConfig(narrow, "mlx", speculation=Speculation.parse("mtp:2"), saves_states=saves_states)
     runner = MlxRunner(config, metal, 1 << 30, lambda activity, share: None)
     with Worker(runner) as worker:
         answers = worker.run_all([(prompt_of(length), hot(12)) for length in (3, 20)])
-    check(folder, answers)
+    check(narrow, answers)
     assert runner.has_kernels and accepted_counts(answers) == {0, 1, 2}
+
+
+@pytest.mark.parametrize("broken", [False, True], ids=["sound", "broken"])
+def test_the_start_up_check_tells_sound_kernels_from_broken_ones(narrow, metal, monkeypatch, broken):
+    def load(config, progress):
+        return MlxRunner(config, PlainRecurrence() if config.plain_operators else metal, 1 << 30, progress)
+
+    monkeypatch.setattr("baton_workers.backends.mlx.runner.load_mlx", load)
+    if broken:
+        monkeypatch.setattr(metal, "_proven", lambda *inputs: gated_delta.gated_delta_kernel(*inputs[:-1], mask=None))
+    verdict = check_kernels(EngineConfig(narrow, "mlx", speculation=Speculation.parse("mtp:2")))
+    assert verdict.kernels == ("plain" if broken else "checked") and ("delta.recurrent" in verdict.warning) == broken
 
 
 def test_the_runner_says_whether_it_has_kernels(hybrid):

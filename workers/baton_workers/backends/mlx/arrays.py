@@ -72,4 +72,5 @@ def widen(array: mx.array, size: int, axis: int) -> mx.array:
         return array
     shape = list(array.shape)
     shape[axis] = size - shape[axis]
-    return mx.concatenate([array, mx.zeros(shape, array.dtype)], axis)
+    zeros = mx.zeros(shape, array.dtype)
+    return mx.concatenate([array, zeros], axis) if array.size else zeros

@@ -84,7 +84,8 @@ class Claims:
             for admission in plan.admissions:
                 claim = self._claims.get(admission.slot)
                 imports.append(claim.imported if claim else {})
-                self._begin(admission.slot)
+                if not admission.consumed or imports[-1]:  # Or it goes on from the state that is in its slot.
+                    self._begin(admission.slot)
             for grant in plan.grants:
                 self._grant(grant.slot, [grant.page])
             ended, self._ended = self._ended, set()

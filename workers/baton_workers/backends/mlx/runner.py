@@ -46,6 +46,7 @@ class MlxRunner(LoadedModel):
         spare = int(budget * _CACHE_SHARE)
         mx.set_cache_limit(spare)
         super().__init__(config, budget - spare, HOST_PREFILL_TOKENS, arrays.place, progress, arrays.place_quantised)
+        self.device_name = str(mx.device_info()["device_name"]) if mx.metal.is_available() else "CPU"
         self.has_kernels = isinstance(recurrence, MetalRecurrence)
         self._recurrence, self._saves_states = recurrence, bool(config.saves_states)
         self._storage = Storage(self.schema, self.capacity, self.vocab_size)

@@ -87,8 +87,12 @@ class Storage:
         self._batch: Group | None = None
 
     def admit(self, admission: Admission, imported: Mapping[str, np.ndarray]) -> None:
-        """`imported` has the state in the wire layout, unless nothing has been consumed."""
+        """`imported` has the state in the wire layout. With none, what was consumed is what the slot holds."""
         consumed = admission.consumed
+        if consumed and not imported:
+            group = self.alone(admission.slot)
+            group.table, group.tenants[0].needs = self._table_row(admission), Needs.of(admission)
+            return
         caches: dict[str, list[Cache]] = {}
         pools: Pools = {}
         for spec in self._schema:
