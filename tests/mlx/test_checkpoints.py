@@ -52,11 +52,15 @@ def four_bit(sources, tmp_path_factory):
     return convert(sources["qwen3.5"], tmp_path_factory.mktemp("4-bit"), 4, mixed, mx.bfloat16)
 
 
-def check_against_mlx_lm(folder, answer):
+def mlx_lm_logprobs(folder, answer, dtype=mx.float32):
     model, _ = load_model(folder)
-    model.set_dtype(mx.float32)
-    logits = model(mx.array([[*answer.prompt, *answer.whole[:-1]]]))[0, -len(answer.whole) :]
-    expected = np.array(logits - mx.logsumexp(logits, axis=1, keepdims=True))
+    model.set_dtype(dtype)
+    logits = model(mx.array([[*answer.prompt, *answer.whole[:-1]]]))[0, -len(answer.whole) :].astype(mx.float32)
+    return np.array(logits - mx.logsumexp(logits, axis=1, keepdims=True))
+
+
+def check_against_mlx_lm(folder, answer):
+    expected = mlx_lm_logprobs(folder, answer)
     chosen = expected[range(len(expected)), answer.whole]
     assert len(chosen) == answer.job.sampler.max_tokens and (expected.max(1) - chosen).max() < NEAR_TIE
     assert [entry.logprob for entry in answer.logprobs] == pytest.approx(chosen[-len(answer.tokens) :], abs=3e-4)
@@ -85,6 +89,18 @@ def test_other_back_ends_dequantise_and_so_share_snapshots(four_bit, store):
     with Worker(runner_for(four_bit, "cpu"), store) as cpu, Worker(runner_for(four_bit, "mlx"), store) as mlx:
         for pair in ((cpu, mlx), (mlx, cpu)):
             check_against_mlx_lm(four_bit, hand_off(*pair, prompt_of(20), sampler(logprobs=0)))
+
+
+def test_quantised_weights_in_bfloat16_stray_no_further_than_in_mlx_lm(four_bit):
+    """This is how a Mac runs them. Both are measured from float32, and rounding is given a factor of two."""
+    with Worker(runner_for(four_bit, "mlx", dtype="bfloat16")) as worker:
+        answer = worker.run(prompt_of(20), sampler(logprobs=20))
+    ids = np.array([list(entry.top_token_ids) for entry in answer.logprobs])
+    exact, theirs = (
+        np.take_along_axis(mlx_lm_logprobs(four_bit, answer, dtype), ids, 1) for dtype in (mx.float32, mx.bfloat16)
+    )
+    ours = np.array([list(entry.top_logprobs) for entry in answer.logprobs])
+    assert np.abs(ours - exact).mean() < 2 * np.abs(theirs - exact).mean()
 
 
 @pytest.mark.parametrize("bits", [2, 3, 4, 5, 6, 8])

@@ -71,6 +71,7 @@ def test_requests_join_and_leave_while_the_draft_length_changes(hybrid, monkeypa
     assert accepted_counts(answers) == {0, 1, 2, 3}
 
 
+@slow
 def test_last_chunks_of_any_length_and_the_end_of_the_context(hybrid):
     with Worker(runner_for(hybrid, "mlx", "mtp:7", max_context=2 * CHUNK)) as worker:
         requests = [(prompt_of(CHUNK + rest), sampler(CHUNK - rest, temperature=30, seed=rest)) for rest in range(11)]
