@@ -1,5 +1,5 @@
 PYTHON ?= python3
-MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+CHAT_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= Explain in two sentences why the sky is blue.
 BIN := .venv/bin
 
@@ -14,9 +14,12 @@ install: .venv/installed
 	@touch $@
 
 # Through the environment, so that quotes in a prompt stay text.
-run: export RUN_MODEL := $(value MODEL)
+run: export RUN_MODEL := $(or $(value MODEL),$(CHAT_MODEL))
 run: export RUN_PROMPT := $(value PROMPT)
 run: install
+ifndef MODEL
+	$(BIN)/baton generate --model demo --speculate mtp:3 --temperature 0.6 --seed 1 --max-tokens 64 'def read_config(path):'
+endif
 	$(BIN)/baton generate --model "$$RUN_MODEL" --temperature 0 --max-tokens 128 -- "$$RUN_PROMPT"
 
 test: install
