@@ -8,7 +8,7 @@ from baton_workers.config import EngineConfig
 from baton_workers.engine.plan import Runner
 from baton_workers.errors import SetupError
 
-BACKENDS = ("cpu", "cuda", "cuda-sim")
+BACKENDS = ("cpu", "cuda", "cuda-sim", "jax", "tpu", "tpu-sim")
 
 
 def load_runner(config: EngineConfig, progress: Progress = lambda activity, share: None) -> Runner:
@@ -19,6 +19,14 @@ def load_runner(config: EngineConfig, progress: Progress = lambda activity, shar
         from baton_workers.backends.reference.runner import load_cpu
 
         return load_cpu(config, progress)
+
+    if config.backend in ("jax", "tpu", "tpu-sim"):
+        try:
+            from baton_workers.backends.tpu import runner as jax_runner
+        except ModuleNotFoundError as error:
+            raise SetupError(f"the {config.backend} back end needs {error.name}; install baton-serve[tpu]") from None
+        loaders = {"jax": jax_runner.load_jax, "tpu": jax_runner.load_tpu, "tpu-sim": jax_runner.load_simulated}
+        return loaders[config.backend](config, progress)
 
     # Triton reads this as it is imported.
     os.environ["TRITON_INTERPRET"] = "1" if config.backend == "cuda-sim" else "0"

@@ -1,0 +1,209 @@
+"""Runs plans with JAX, as a few programs that are compiled before the worker is ready.
+
+Every program donates the pools, so one thread makes all the calls, in the order in which they were asked for. Others
+wait only for results, which are arrays of their own.
+"""
+
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import numpy as np
+
+from baton_store.snapshot.schema import DTYPES, Kind, StateSpec, row_bytes
+from baton_workers.backends.base import HOST_PREFILL_TOKENS, LOADING_SHARE, LoadedModel, Progress
+from baton_workers.backends.tpu import devices
+from baton_workers.backends.tpu.launches import PureSteps, decode_buckets, launches, prefill_buckets
+from baton_workers.backends.tpu.ops import XlaOps
+from baton_workers.backends.tpu.programs import Programs
+from baton_workers.backends.tpu.storage import Storage
+from baton_workers.backends.tpu.tiles import Bucket
+from baton_workers.config import EngineConfig
+from baton_workers.engine.outcome import emitted_rows
+from baton_workers.engine.plan import Emitted, Outcome, Place, Plan, Row
+from baton_workers.engine.step import Sampled
+from baton_workers.engine.warm_up import warm_up
+from baton_workers.models.batch import Phase
+from baton_workers.models.ops import Logprobs, Ops
+
+Result = TypeVar("Result")
+
+_PREFILL_TOKENS = 2048
+_DECODE_ROWS = (1, 8, 32, 64, 128, 256)  # A larger batch takes several launches.
+_HOST_DECODE_ROWS = (1, 8)  # On a CPU a padding row costs as much as a real one.
+_HOST_PAGES_BYTES = 1 << 30  # XLA commits a pool's memory at once, so unless told, a host keeps its pages to this.
+
+
+class Launched(NamedTuple):
+    bucket: Bucket
+    rows: Sequence[Row]
+    sampled: Sampled
+
+    def emitted(self) -> list[Emitted]:
+        """Waits for the device."""
+        sampled, width = self.sampled, self.bucket.width
+        live: Any = slice(None)
+        if self.bucket.phase is Phase.VERIFY:  # The engine expects rows end to end.
+            live = [index * width + token for index, row in enumerate(self.rows) for token in range(row.tokens)]
+        logprobs = sampled.logprobs
+        if any(row.logprobs is not None for row in self.rows):
+            logprobs = Logprobs(*(np.asarray(part)[live] for part in logprobs))
+        counts = [None if part is None else np.asarray(part) for part in (sampled.kept, sampled.drafted)]
+        sampled = Sampled(np.asarray(sampled.tokens)[live], logprobs, *counts)
+        if self.bucket.phase is Phase.PREFILL:
+            return emitted_rows(Plan(prefills=self.rows), None, sampled)
+        return emitted_rows(Plan(decodes=self.rows), sampled, None)
+
+
+class JaxRunner(LoadedModel):
+    asynchronous = True
+    compiles_on_demand = False
+
+    def __init__(self, config: EngineConfig, ops: Ops, device: Any, progress: Progress) -> None:
+        def place(arrays: list[np.ndarray], dtype: str) -> jax.Array:
+            parts = [array.astype(DTYPES[dtype], copy=False) for array in arrays]
+            return jax.device_put(np.concatenate(parts) if parts[1:] else parts[0], device).block_until_ready()
+
+        on_host = device.platform == "cpu"
+        prefill_tokens = HOST_PREFILL_TOKENS if on_host else _PREFILL_TOKENS
+        super().__init__(config, devices.budget(config, device), prefill_tokens, place, progress)
+        if on_host and not config.memory_bytes:
+            self._limit_pages(_HOST_PAGES_BYTES)
+        self.device, self.ops = device, ops
+        self._caller = ThreadPoolExecutor(1, "device calls")
+        self._last_ended = 0.0
+
+        progress("compiling", LOADING_SHARE)
+        self._compile(_HOST_DECODE_ROWS if on_host else _DECODE_ROWS, progress)
+        if not self.compiles_on_demand:
+            progress("warming up", LOADING_SHARE + 0.25)
+            for bucket in self._steps:  # With padding alone. A program's first run loads it and its libraries.
+                self._launch(bucket, ()).emitted()
+            warm_up(self, [(1, 2)])
+
+    def submit(self, plan: Plan) -> Callable[[], Outcome]:
+        submitted, launched = time.perf_counter(), self._queue(partial(self._run, plan))
+
+        def wait() -> Outcome:
+            decodes, prefills = launched.result()
+            rows = [row for launch in decodes for row in launch.emitted()]
+            # JAX has no device clock, but a step starts when it is submitted or when the one before it ends.
+            seconds = time.perf_counter() - max(submitted, self._last_ended)
+            rows += [row for launch in prefills for row in launch.emitted()]
+            self._last_ended = time.perf_counter()
+            return Outcome(rows, seconds)
+
+        return wait
+
+    def read(self, spec: StateSpec, place: Place, span: range) -> np.ndarray:
+        pieces = self._queue(partial(self.storage.read, spec, place, span)).result()
+        rows = np.concatenate([np.asarray(piece) for piece in pieces])[: len(span)]
+        return rows.reshape([size for _, size in spec.wire_axes(len(span))])
+
+    def write(self, spec: StateSpec, place: Place, span: range, rows: np.ndarray) -> None:
+        # A copy, since JAX may read the array after the call has returned.
+        self._queue(partial(self.storage.write, spec, place, span, rows.copy())).result()
+
+    def read_drafts(self, slot: int) -> list[int]:
+        drafts = np.asarray(self._queue(partial(self.storage.drafts, slot)).result())
+        return drafts[drafts >= 0].tolist()
+
+    def _limit_pages(self, size: int) -> None:
+        """But never to less than one whole context."""
+        capacity = self.capacity
+        if page_bytes := row_bytes(self.schema, Kind.PAGED) * capacity.page_tokens:
+            pages = max(size // page_bytes, capacity.pages_for(capacity.positions))
+            self.capacity = replace(capacity, pages=min(capacity.pages, pages))
+
+    def _compile(self, decode_rows: Sequence[int], progress: Progress) -> None:
+        """Only for the most drafts, and none if that adapts. A step with fewer runs as one with the most."""
+        programs, steps = Programs(self.device, self.compiles_on_demand), PureSteps(self.model, self.ops)
+        self.storage = Storage(self.schema, self.capacity, self.vocab_size, programs)
+        drafts = self.speculation.drafts
+        self._prefill_buckets = prefill_buckets(self.capacity)
+        self._verify_buckets = self._decode_buckets = decode_buckets(self.capacity, decode_rows, drafts)
+        if self.speculation.adaptive:
+            self._decode_buckets = decode_buckets(self.capacity, decode_rows, 0)
+
+        def add(function: Callable[..., Any], bucket: Bucket) -> Callable[..., Any]:
+            return programs.add(function, self.storage.memory, self.weights, bucket.pack(), donates=True)
+
+        buckets = dict.fromkeys(self._prefill_buckets + self._verify_buckets + self._decode_buckets)
+        self._steps = {bucket: add(partial(steps.step, bucket), bucket) for bucket in buckets}
+        if drafts:
+            self._draft_bucket = Bucket.decode(self._prefill_buckets[-1].rows)
+            self._draft_step = add(partial(steps.draft, drafts), self._draft_bucket)
+        programs.finish(lambda share: progress("compiling", LOADING_SHARE + 0.25 * share))
+
+    def _queue(self, call: Callable[[], Result]) -> Future[Result]:
+        return self._caller.submit(call)
+
+    def _run(self, plan: Plan) -> tuple[list[Launched], list[Launched]]:
+        for admission in plan.admissions:
+            self.storage.admit(admission)
+        self.storage.grant(plan.grants)
+        self._draft(plan.redrafts)
+        buckets = self._verify_buckets if plan.drafts else self._decode_buckets
+        decodes = [self._launch(*launch) for launch in launches(plan.decodes, buckets)]
+        prefills = [self._launch(*launch) for launch in launches(plan.prefills, self._prefill_buckets)]
+        if plan.drafts:
+            self._draft([row.slot for row in plan.prefills if row.samples])
+        return decodes, prefills
+
+    def _launch(self, bucket: Bucket, rows: Sequence[Row]) -> Launched:
+        packed = bucket.pack([row.slot for row in rows], [row.tokens for row in rows])
+        self.storage.memory, sampled = self._steps[bucket](self.storage.memory, self.weights, packed)
+        wanted = sampled if any(row.logprobs is not None for row in rows) else sampled._replace(logprobs=None)
+        for array in jax.tree.leaves(wanted):
+            array.copy_to_host_async()
+        return Launched(bucket, rows, sampled)
+
+    def _draft(self, slots: Sequence[int]) -> None:
+        if not slots:
+            return
+        for bucket, rows in launches([Row(slot, 1) for slot in slots], [self._draft_bucket]):
+            packed = bucket.pack([row.slot for row in rows], [1] * len(rows))
+            self.storage.memory = self._draft_step(self.storage.memory, self.weights, packed)
+
+
+class InterpretedRunner(JaxRunner):
+    compiles_on_demand = True
+    _interpreter = threading.Lock()  # Pallas simulates one TPU for the whole process.
+
+    def _queue(self, call: Callable[[], Result]) -> Future[Result]:
+        def alone() -> Result:
+            with self._interpreter:
+                result = call()
+                jax.block_until_ready(self.storage.memory)
+                jax.effects_barrier()
+                return result
+
+        return super()._queue(alone)
+
+
+def load_jax(config: EngineConfig, progress: Progress) -> JaxRunner:
+    return JaxRunner(config, XlaOps(bool(config.saves_states)), devices.default_device(config), progress)
+
+
+def load_tpu(config: EngineConfig, progress: Progress) -> JaxRunner:
+    device = devices.tpu_device()
+    return JaxRunner(config, _ops(config, interpret=False), device, progress)
+
+
+def load_simulated(config: EngineConfig, progress: Progress) -> JaxRunner:
+    device = devices.host_device()
+    return InterpretedRunner(config, _ops(config, interpret=True), device, progress)
+
+
+def _ops(config: EngineConfig, interpret: bool) -> Ops:
+    if config.plain_operators:
+        return XlaOps(bool(config.saves_states))
+    # Pallas is experimental, and the `jax` back end should not depend on it.
+    from baton_workers.backends.tpu.kernels.ops import PallasOps
+
+    return PallasOps(bool(config.saves_states), interpret)
