@@ -1,0 +1,109 @@
+"""Compiles with the real TPU compiler, which needs no TPU: `python -m tests.tpu.compile_for_tpu v5e kernels`.
+
+Prints a line of JSON for each program.
+"""
+
+import json
+import math
+import os
+import re
+import sys
+import tempfile
+from functools import partial
+from pathlib import Path
+
+os.environ |= {
+    "JAX_PLATFORMS": "cpu",
+    "TPU_SKIP_MDS_QUERY": "1",
+    "TPU_ACCELERATOR_TYPE": "v5litepod-4",
+    "TPU_WORKER_HOSTNAMES": "localhost",
+    "TPU_LOG_DIR": "disabled",
+    "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
+}
+
+import jax
+from jax import ShapeDtypeStruct as Shaped
+from jax.experimental import topologies
+
+from baton_workers.backends.tpu.kernels.ops import PallasOps
+from baton_workers.backends.tpu.launches import PureSteps
+from baton_workers.backends.tpu.programs import lower
+from baton_workers.backends.tpu.storage import empty_memory
+from baton_workers.backends.tpu.tiles import Bucket
+from baton_workers.config import EngineConfig, Speculation
+from baton_workers.engine.capacity import Capacity
+from baton_workers.models.batch import Batch, Phase
+from baton_workers.models.ops import DeltaInputs
+from baton_workers.models.rope import ROPE_TABLE
+from benchmarks.shapes import SHAPES
+
+CAPACITY = Capacity(slots=100, pages=4200, page_tokens=64, max_context=262_144, prefill_tokens=2048)
+PREFILL, DECODE, VERIFY = Bucket.prefill(32, 32), Bucket.decode(32), Bucket.decode(32, drafts=3)
+QWEN_9B = SHAPES["9B"] | {"num_hidden_layers": 2, "full_attention_interval": 2}
+DEMO = json.loads((Path(__file__).parents[2] / "workers/baton_workers/checkpoint/demo/config.json").read_text())
+
+
+def kernel_programs(config=QWEN_9B, dtypes=("bfloat16", "float32")):
+    ops, slots = PallasOps(), CAPACITY.slots + 1
+    heads, keys, values = (config[f"linear_{name}"] for name in ("num_value_heads", "key_head_dim", "value_head_dim"))
+    states = Shaped((slots, heads, keys, values), "float32")
+    pages = Shaped((slots, CAPACITY.pages_for(CAPACITY.positions)), "int32")
+
+    def commit_saved(states, inputs, batch, kept):
+        out, saved = ops.verify_with_states(inputs, states, batch)
+        return ops.accept_state(saved, states, batch.layout, kept), out
+
+    for bucket in (PREFILL, DECODE, VERIFY):
+        layout = jax.eval_shape(bucket.layout, bucket.pack())
+        batch, tokens, phase = Batch(layout, layout.offsets, pages), len(layout.offsets), bucket.phase.value
+        for dtype in dtypes:
+            q = Shaped((tokens, config["num_attention_heads"], config["head_dim"]), dtype)
+            cache = Shaped((CAPACITY.pages + 1, 64, 2 * config["num_key_value_heads"] * config["head_dim"]), dtype)
+            yield f"attention, {phase}, {dtype}", lambda c, q, b: (c, ops.attend(q, q, c, b)), (cache, q, batch)
+
+        # These kernels take float32 whatever the model's dtype.
+        k, v = (
+            Shaped((tokens, config["linear_num_key_heads"], keys), dtypes[0]),
+            Shaped((tokens, heads, values), dtypes[0]),
+        )
+        gate, constant = Shaped((tokens, heads), dtypes[0]), Shaped((heads,), "float32")
+        arguments = states, DeltaInputs(k, k, v, gate, gate, constant, constant), batch
+        yield f"delta rule, {phase}", lambda s, inputs, b: ops.delta_rule(inputs, s, b)[::-1], arguments
+        if bucket.phase is Phase.VERIFY:
+            yield "replay", lambda s, inputs, b, kept: ops.replay(inputs, s, b, kept), (*arguments, layout.counts)
+            yield "verify with states, and accept", commit_saved, (*arguments, layout.counts)
+
+
+def step_programs():
+    with tempfile.TemporaryDirectory() as folder:
+        (Path(folder) / "config.json").write_text(json.dumps(QWEN_9B))
+        model, _, _ = EngineConfig(Path(folder), random_weights=True, speculation=Speculation("mtp", 3)).open()
+    memory = jax.eval_shape(partial(empty_memory, model.schema("bfloat16"), CAPACITY, model.vocab_size))
+    weights = {ROPE_TABLE: Shaped((CAPACITY.positions, model.rope.dims), "float32")}
+    for name, weight in model.weights().items():
+        shapes = list(weight.sources.values())
+        weights[name] = Shaped((sum(shape[0] for shape in shapes), *shapes[0][1:]), weight.dtype or "bfloat16")
+    for bucket in (Bucket.prefill(8, 8), Bucket.decode(8), Bucket.decode(8, drafts=3)):
+        yield bucket.phase.value, partial(PureSteps(model, PallasOps()).step, bucket), (memory, weights, bucket.pack())
+
+
+def copied_pools(text):
+    """The shapes of large copies that span all slots or all pages."""
+    copies = re.findall(
+        rf"= \(?\w+\[((?:{CAPACITY.slots + 1}|{CAPACITY.pages + 1}),[\d,]+)\].* copy(?:-start)?\(", text
+    )
+    return [shape for shape in copies if math.prod(map(int, shape.split(","))) > 1 << 22]
+
+
+PROGRAMS = {
+    "kernels": kernel_programs,
+    "narrow-kernels": partial(kernel_programs, DEMO["text_config"], ["float32"]),
+    "steps": step_programs,
+}
+
+if __name__ == "__main__":
+    device = topologies.get_topology_desc(f"{sys.argv[1]}:2x2", "tpu").devices[0]
+    for name, function, examples in PROGRAMS[sys.argv[2]]():
+        text = lower(function, examples, device, donates=True).compile().as_text()
+        kernels = text.count('custom_call_target="tpu_custom_call"')
+        print(json.dumps({"name": name, "kernels": kernels, "copied_pools": copied_pools(text)}), flush=True)
