@@ -27,6 +27,7 @@ from jax.experimental import topologies
 
 from baton_workers.backends.tpu.kernels.ops import PallasOps
 from baton_workers.backends.tpu.launches import PureSteps
+from baton_workers.backends.tpu.physical import NarrowRows
 from baton_workers.backends.tpu.programs import lower
 from baton_workers.backends.tpu.storage import empty_memory
 from baton_workers.backends.tpu.tiles import Bucket
@@ -78,8 +79,8 @@ def step_programs():
     with tempfile.TemporaryDirectory() as folder:
         (Path(folder) / "config.json").write_text(json.dumps(QWEN_9B))
         model, _, _ = EngineConfig(Path(folder), random_weights=True, speculation=Speculation("mtp", 3)).open()
-    memory = jax.eval_shape(partial(empty_memory, model.schema("bfloat16"), CAPACITY, model.vocab_size))
-    weights = {ROPE_TABLE: Shaped((CAPACITY.positions, model.rope.dims), "float32")}
+    memory = jax.eval_shape(partial(empty_memory, model.schema("bfloat16"), CAPACITY, model.vocab_size, "tpu"))
+    weights = {ROPE_TABLE: NarrowRows.of(model.rope.table(CAPACITY.positions))}
     for name, weight in model.weights().items():
         shapes = list(weight.sources.values())
         weights[name] = Shaped((sum(shape[0] for shape in shapes), *shapes[0][1:]), weight.dtype or "bfloat16")

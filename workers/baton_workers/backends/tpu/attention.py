@@ -35,7 +35,7 @@ class Softmax(NamedTuple):
         return cls(jnp.full(column, _HIDDEN, jnp.float32), jnp.zeros(column), jnp.zeros(shape))
 
     def extend(self, q: Array, keys: Array, values: Array, first: Array, position: Array, length: Array) -> "Softmax":
-        """The keys begin at `first`, and the queries are at `position`, [query, 1]. Nothing is written from `length` on."""
+        """Keys begin at `first`, and queries are at `position`, [query, 1]. Nothing is written from `length` on."""
         options = {"precision": precision_for(q), "preferred_element_type": jnp.float32}
         scores = lax.dot_general(q, keys, (((1,), (1,)), ((), ())), **options) * q.shape[1] ** -0.5
         at = first + lax.broadcasted_iota(jnp.int32, scores.shape, 1)
@@ -85,7 +85,7 @@ def attend(q: Array, gate: Array | None, cache: Array, batch: Batch) -> Array:
 
         def extend(block: Array, softmax: Softmax) -> Softmax:
             pages = tile.pages.at[block * block_pages + jnp.arange(block_pages)].get(mode="clip")
-            keys, values = cache[pages].reshape(block_tokens, 2, kv_heads, dim).swapaxes(0, 1)
+            keys, values = cache[pages].view(q.dtype).reshape(block_tokens, 2, kv_heads, dim).swapaxes(0, 1)
             each_head = jax.vmap(Softmax.extend, (0, 0, 1, 1, None, None, None))
             return each_head(softmax, tile.q, keys, values, block * block_tokens, tile.positions, tile.lengths)
 

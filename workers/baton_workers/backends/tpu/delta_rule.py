@@ -10,7 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from baton_workers.backends.tpu.tiles import by_tile, take_rows, tile_counts, valid_kept
+from baton_workers.backends.tpu.physical import take_rows
+from baton_workers.backends.tpu.tiles import by_tile, tile_counts, valid_kept
 from baton_workers.models.batch import Batch, Layout, Phase
 from baton_workers.models.ops import DeltaInputs
 

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from baton_workers.backends.tpu import attention, delta_rule, sampling, table
-from baton_workers.backends.tpu.tiles import by_tile, take_rows, valid_kept
+from baton_workers.backends.tpu.physical import put, take_rows
+from baton_workers.backends.tpu.tiles import by_tile, valid_kept
 from baton_workers.models.batch import Batch, Layout, Phase
 from baton_workers.models.ops import HeadNorms
 
@@ -40,7 +41,7 @@ class XlaOps:
         return jnp.concatenate([left, right], axis=-1)
 
     def put_rows(self, pool: Array, slots: Array, rows: Array) -> Array:
-        return pool.at[slots].set(rows)
+        return put(pool, (slots,), rows)
 
     def add_norm(self, x: Array, residual: Array | None, weight: Array, eps: float) -> tuple[Array, Array]:
         total = x if residual is None else x + residual
@@ -62,7 +63,7 @@ class XlaOps:
         return _conv(x, weight, windows, batch.layout)
 
     def accept_window(self, x: Array, windows: Array, layout: Layout, kept: Array) -> Array:
-        return _accept_window(x, windows, take_rows(windows, layout.slots), layout, kept)
+        return _accept_window(x, windows, take_rows(windows, layout.slots).view(x.dtype), layout, kept)
 
 
 @jax.jit
@@ -77,7 +78,7 @@ def _rope_and_cache(
 ) -> tuple[Array, Array]:
     if norms:
         q, k = _norm(q, norms.q, norms.eps), _norm(k, norms.k, norms.eps)
-    cos, sin = jnp.split(rope[batch.positions, None], 2, axis=-1)
+    cos, sin = jnp.split(rope[batch.positions][:, None], 2, axis=-1)
 
     def rotate(x: Array) -> Array:
         first, second, unrotated = jnp.split(x.astype(jnp.float32), [cos.shape[-1], 2 * cos.shape[-1]], axis=-1)
@@ -86,13 +87,13 @@ def _rope_and_cache(
     page_tokens = cache.shape[1]
     pages = batch.pages[batch.layout.token_slots, batch.positions // page_tokens]
     rows = jnp.concatenate([rotate(k), v], axis=1).reshape(len(v), -1)
-    return rotate(q), cache.at[pages, batch.positions % page_tokens].set(rows)
+    return rotate(q), cache.at[pages, batch.positions % page_tokens].set(rows.view(cache.dtype))
 
 
 @jax.jit
 def _conv(x: Array, weight: Array, windows: Array, layout: Layout) -> tuple[Array, Array]:
     tiles, taps = by_tile(x, layout), weight.shape[-1]
-    before = rows = take_rows(windows, layout.slots)
+    before = rows = take_rows(windows, layout.slots).view(x.dtype)
     if layout.phase is Phase.PREFILL:  # Only a row's first tile follows its window.
         tails = jnp.roll(tiles[:, 1 - taps :], 1, axis=0)
         before = jnp.where(layout.tile_offsets[:, None, None] == 0, rows[layout.tile_rows], tails)
@@ -110,4 +111,4 @@ def _accept_window(x: Array, windows: Array, rows: Array, layout: Layout, kept: 
     at = valid_kept(layout, kept)[:, None] + jnp.arange(size)  # In the old window followed by the row's tokens.
     old = rows[jnp.arange(len(rows))[:, None], jnp.minimum(at, size - 1)]
     new = x[layout.starts[:, None] + jnp.maximum(at - size, 0)]
-    return windows.at[layout.slots].set(jnp.where(at[..., None] < size, old, new))
+    return put(windows, (layout.slots,), jnp.where(at[..., None] < size, old, new).view(windows.dtype))

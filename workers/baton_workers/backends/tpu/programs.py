@@ -23,7 +23,7 @@ class Programs:
     """Tracing holds the interpreter's lock, so it happens on the caller's thread. Compiling goes on beside it."""
 
     def __init__(self, device: Any, on_demand: bool = False) -> None:
-        self._device, self._on_demand = device, on_demand
+        self.device, self._on_demand = device, on_demand
         self._compilers = ThreadPoolExecutor(usable_cores(), "compiler")
         self._compiling: list[Future[Compiled]] = []
 
@@ -31,9 +31,9 @@ class Programs:
         shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), examples)
         compiled: Callable[[], Compiled]
         if self._on_demand:
-            compiled = cache(lambda: lower(function, shapes, self._device, donates).compile())
+            compiled = cache(lambda: lower(function, shapes, self.device, donates).compile())
         else:
-            self._compiling.append(self._compilers.submit(lower(function, shapes, self._device, donates).compile))
+            self._compiling.append(self._compilers.submit(lower(function, shapes, self.device, donates).compile))
             compiled = self._compiling[-1].result
         return lambda *arguments: compiled()(*arguments)
 

@@ -20,6 +20,7 @@ from baton_workers.backends.base import HOST_PREFILL_TOKENS, LOADING_SHARE, Load
 from baton_workers.backends.tpu import devices
 from baton_workers.backends.tpu.launches import PureSteps, decode_buckets, launches, prefill_buckets
 from baton_workers.backends.tpu.ops import XlaOps
+from baton_workers.backends.tpu.physical import NarrowRows
 from baton_workers.backends.tpu.programs import Programs
 from baton_workers.backends.tpu.storage import Storage
 from baton_workers.backends.tpu.tiles import Bucket
@@ -30,6 +31,7 @@ from baton_workers.engine.step import Sampled
 from baton_workers.engine.warm_up import warm_up
 from baton_workers.models.batch import Phase
 from baton_workers.models.ops import Logprobs, Ops
+from baton_workers.models.rope import ROPE_TABLE
 
 Result = TypeVar("Result")
 
@@ -72,6 +74,7 @@ class JaxRunner(LoadedModel):
         on_host = device.platform == "cpu"
         prefill_tokens = HOST_PREFILL_TOKENS if on_host else _PREFILL_TOKENS
         super().__init__(config, devices.budget(config, device), prefill_tokens, place, progress)
+        self.weights[ROPE_TABLE] = jax.device_put(NarrowRows.of(np.asarray(self.weights[ROPE_TABLE])), device)
         if on_host and not config.memory_bytes:
             self._limit_pages(_HOST_PAGES_BYTES)
         self.device, self.ops = device, ops
@@ -103,7 +106,7 @@ class JaxRunner(LoadedModel):
     def read(self, spec: StateSpec, place: Place, span: range) -> np.ndarray:
         pieces = self._queue(partial(self.storage.read, spec, place, span)).result()
         rows = np.concatenate([np.asarray(piece) for piece in pieces])[: len(span)]
-        return rows.reshape([size for _, size in spec.wire_axes(len(span))])
+        return rows.view(DTYPES[spec.dtype]).reshape([size for _, size in spec.wire_axes(len(span))])
 
     def write(self, spec: StateSpec, place: Place, span: range, rows: np.ndarray) -> None:
         # A copy, since JAX may read the array after the call has returned.

@@ -1,6 +1,7 @@
 """Sampling and log-probabilities for a batch of rows, as `backends/reference/sampling.py` defines them.
 
-`Table.seed` is uint32 [slot, 2] here, the low word first. Nothing sorts: filters find their thresholds by bisection.
+`Table.seed` is uint32 [slot, 2] here, the low word first, and the rows of `marks` and `bias` are folded. Nothing sorts:
+filters find their thresholds by bisection.
 """
 
 from collections.abc import Callable
@@ -10,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from baton_workers.backends.tpu.physical import unfold
 from baton_workers.models.batch import COUNT_SHIFT, IN_PROMPT, MAX_DRAFTS, MAX_TOP_LOGPROBS, STOPS, Table
 from baton_workers.models.ops import Logprobs
 
@@ -72,12 +74,13 @@ def _mix(x: Array) -> Array:
 
 
 def _adjust(scores: Array, table: Table, slots: Array, positions: Array) -> Array:
-    marks, at = table.marks[slots], table.known[slots, None] + jnp.arange(MAX_DRAFTS)
+    marks, bias = (unfold(field[slots], scores.shape[1]) for field in (table.marks, table.bias))
+    at = table.known[slots, None] + jnp.arange(MAX_DRAFTS)
     drafts_before = jnp.where(at < positions[:, None], table.tokens[slots[:, None], at], -1)
     generated = marks >> COUNT_SHIFT
     for index in range(MAX_DRAFTS):
         generated += jnp.arange(scores.shape[1]) == drafts_before[:, index, None]
-    scores += table.bias[slots]
+    scores += bias
     penalty = table.repetition_penalty[slots, None]
     repeated = (generated > 0) | (marks & IN_PROMPT != 0)
     scores = jnp.where(repeated, jnp.where(scores > 0, scores / penalty, scores * penalty), scores)

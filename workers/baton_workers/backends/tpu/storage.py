@@ -12,13 +12,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from baton_store.snapshot.schema import DTYPES, WIRE_PAGE_TOKENS, Kind, Schema, StateSpec
+from baton_store.snapshot.schema import WIRE_PAGE_TOKENS, Kind, Schema, StateSpec
+from baton_workers.backends.tpu.physical import LANES, fold, pool_dtype
 from baton_workers.backends.tpu.programs import Programs
 from baton_workers.engine import admissions as fields
 from baton_workers.engine.capacity import Capacity
 from baton_workers.engine.plan import Admission, PageGrant, Place
 from baton_workers.engine.step import Memory
 from baton_workers.models.batch import MAX_DRAFTS, PADDING_SLOT, Table
+from baton_workers.models.mtp import MTP_HIDDEN
 
 jax.tree_util.register_dataclass(Memory, data_fields=["table", "pools"], meta_fields=[])
 
@@ -26,17 +28,19 @@ _GRANTS_AT_ONCE = 256
 _SEED = fields.INTEGER_FIELDS.index("seed")
 
 
-def empty_memory(schema: Schema, capacity: Capacity, vocab_size: int) -> Memory:
+def empty_memory(schema: Schema, capacity: Capacity, vocab_size: int, platform: str) -> Memory:
     slots, pools = capacity.slots + 1, {}
     for spec in schema:
         paged = capacity.pages + 1, capacity.page_tokens, math.prod(spec.shape)
         shape = paged if spec.kind is Kind.PAGED else (slots, *spec.shape)
-        pools[spec.name] = [jnp.zeros(shape, spec.dtype) for _ in range(spec.layers)]
+        # A step reads that one small pool itself, not through an operator.
+        dtype = spec.dtype if spec.name == MTP_HIDDEN else pool_dtype(spec.dtype, platform)
+        pools[spec.name] = [jnp.zeros(shape, dtype) for _ in range(spec.layers)]
     table = Table(
         jnp.zeros((slots, capacity.positions), jnp.int32),
         jnp.zeros((slots, capacity.pages_for(capacity.positions)), jnp.int32),
-        jnp.zeros((slots, vocab_size), jnp.int32),
-        jnp.zeros((slots, vocab_size), jnp.float32),
+        jnp.zeros((slots, -(-vocab_size // LANES), LANES), jnp.int32),
+        jnp.zeros((slots, -(-vocab_size // LANES), LANES), jnp.float32),
         *(jnp.zeros(slots, jnp.int32) for _ in fields.INTEGER_FIELDS),
         *(jnp.zeros(slots, jnp.float32) for _ in fields.FLOAT_FIELDS),
     )
@@ -48,19 +52,17 @@ class Storage:
 
     def __init__(self, schema: Schema, capacity: Capacity, vocab_size: int, programs: Programs) -> None:
         self._capacity, self._vocab_size = capacity, vocab_size
-        allocate = partial(empty_memory, schema, capacity, vocab_size)
+        allocate = partial(empty_memory, schema, capacity, vocab_size, programs.device.platform)
         self.memory = memory = programs.add(allocate)()
 
         def integers(*shape: int) -> np.ndarray:
             return np.zeros(shape, np.int32)
 
-        slot, table = integers(), memory.table
+        slot, table, by_token = integers(), memory.table, fold(integers(vocab_size))
         admit = partial(_admit, [spec.name for spec in schema if spec.kind is Kind.SLOT])
         small = integers(len(fields.INTEGER_FIELDS)), np.zeros(2, np.uint32), np.zeros(len(fields.FLOAT_FIELDS), "f4")
         self._admit = programs.add(admit, memory, slot, integers(capacity.positions), *small, donates=True)
-        self._adjust = programs.add(
-            _adjust, table, slot, integers(vocab_size), np.zeros(vocab_size, "f4"), donates=True
-        )
+        self._adjust = programs.add(_adjust, table, slot, by_token, by_token.astype(np.float32), donates=True)
         self._grant = programs.add(_grant, table.pages, integers(_GRANTS_AT_ONCE, 3), donates=True)
         self._drafts = programs.add(_drafts, table, slot)
         self._readers: dict[str, Callable[..., Array]] = {}
@@ -71,9 +73,7 @@ class Storage:
                 layers, at = memory.pools[spec.name], integers(2, WIRE_PAGE_TOKENS)
                 rows = WIRE_PAGE_TOKENS, spec.layers, math.prod(spec.shape)
             self._readers[spec.name] = programs.add(_read, layers, at)
-            self._writers[spec.name] = programs.add(
-                _write, layers, at, np.zeros(rows, DTYPES[spec.dtype]), donates=True
-            )
+            self._writers[spec.name] = programs.add(_write, layers, at, np.zeros(rows, layers[0].dtype), donates=True)
 
     def admit(self, admission: Admission) -> None:
         slot, tokens = np.int32(admission.slot), fields.token_row(admission)
@@ -83,7 +83,7 @@ class Storage:
         self.memory = self._admit(self.memory, slot, tokens, integers.astype(np.int32), seed, floats)
         if fields.is_adjusted(admission):
             marks, bias = fields.marks_and_bias(admission, self._vocab_size)
-            self.memory.table = self._adjust(self.memory.table, slot, marks, bias)
+            self.memory.table = self._adjust(self.memory.table, slot, fold(marks), fold(bias))
 
     def grant(self, grants: Sequence[PageGrant]) -> None:
         for first in range(0, len(grants), _GRANTS_AT_ONCE):
@@ -96,7 +96,7 @@ class Storage:
         return self._drafts(self.memory.table, np.int32(slot))
 
     def read(self, spec: StateSpec, place: Place, span: range) -> list[Array]:
-        """Arrays that, joined along their first axis, begin with the span's rows."""
+        """Arrays that, joined along their first axis, begin with the bytes of the span's rows."""
         pool = self.memory.pools[spec.name]
         return [self._readers[spec.name](pool[layers], at) for layers, at in self._pieces(spec, place, span)]
 
@@ -109,7 +109,7 @@ class Storage:
         else:
             rows = rows[:, None]
         for (layers, at), part in zip(pieces, np.split(rows, len(pieces)), strict=True):
-            pool[layers] = self._writers[spec.name](pool[layers], at, part)
+            pool[layers] = self._writers[spec.name](pool[layers], at, part.view(pool[0].dtype))
 
     def _pieces(self, spec: StateSpec, place: Place, span: range) -> Iterator[tuple[slice, np.ndarray]]:
         """Which layers, and the indices in each: a slot, or the pages and offsets of a wire page's tokens."""

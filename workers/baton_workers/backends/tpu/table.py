@@ -3,6 +3,7 @@
 import jax.numpy as jnp
 from jax import Array
 
+from baton_workers.backends.tpu.physical import LANES, put
 from baton_workers.backends.tpu.tiles import valid_kept
 from baton_workers.models.batch import COUNT_SHIFT, NGRAM_LENGTHS, Layout, Table
 
@@ -23,7 +24,7 @@ def advance(table: Table, layout: Layout, sampled: Array, kept: Array) -> Table:
     writers = jnp.where(index < added[:, None], slots[:, None], nowhere)
     return table._replace(
         tokens=table.tokens.at[writers, known[:, None] + index].set(new, mode="drop"),
-        marks=table.marks.at[writers, new].add(1 << COUNT_SHIFT, mode="drop"),
+        marks=table.marks.at[writers, new // LANES, new % LANES].add(1 << COUNT_SHIFT, mode="drop"),
         consumed=table.consumed.at[slots].set(consumed),
         known=table.known.at[slots].set(known + added),
         drafts=table.drafts.at[jnp.where(kept > 0, slots, nowhere)].set(0, mode="drop"),
@@ -32,7 +33,7 @@ def advance(table: Table, layout: Layout, sampled: Array, kept: Array) -> Table:
 
 def add_draft(table: Table, slots: Array, index: int, tokens: Array) -> Table:
     return table._replace(
-        tokens=table.tokens.at[slots, table.known[slots] + index].set(jnp.maximum(tokens, 0)),
+        tokens=put(table.tokens, (slots, table.known[slots] + index), jnp.maximum(tokens, 0)),
         drafts=table.drafts.at[slots].set(index + 1),
     )
 

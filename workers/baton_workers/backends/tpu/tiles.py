@@ -92,8 +92,3 @@ def tile_counts(layout: Layout) -> Array:
 def valid_kept(layout: Layout, kept: Array) -> Array:
     """0 for a row that has no such count."""
     return jnp.where((kept > 0) & (kept <= layout.counts), kept, 0)
-
-
-def take_rows(pool: Array, slots: Array) -> Array:
-    """A copy of the rows. Were the gather fused into its readers, XLA would copy the whole pool before updating it."""
-    return jax.lax.optimization_barrier(pool[slots])

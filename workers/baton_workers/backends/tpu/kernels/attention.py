@@ -78,7 +78,7 @@ def _kernel(
         each_page("wait", block)
 
         def columns(head: int) -> Array:
-            return buffers[block % 2, :, :, head * dim : (head + 1) * dim].reshape(block_tokens, dim)
+            return buffers[block % 2, :, :, head * dim : (head + 1) * dim].reshape(block_tokens, dim).view(q.dtype)
 
         seen = block * block_tokens, positions[...], length
         return [
