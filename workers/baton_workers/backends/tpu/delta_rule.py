@@ -40,7 +40,7 @@ class Terms(NamedTuple):
         live = jnp.arange(terms[0].shape[1]) < counts[:, None]
         if batch.mask is not None:
             live &= by_tile(batch.mask, layout)
-        return cls(*(jnp.where(jnp.expand_dims(live, range(2, x.ndim)), x, 0).swapaxes(1, 2) for x in terms))
+        return cls(*(jnp.where(jnp.expand_dims(live, tuple(range(2, x.ndim))), x, 0).swapaxes(1, 2) for x in terms))
 
 
 def packed(out: Array, like: Array) -> Array:

@@ -78,6 +78,8 @@ class JaxRunner(LoadedModel):
         if on_host and not config.memory_bytes:
             self._limit_pages(_HOST_PAGES_BYTES)
         self.device, self.ops = device, ops
+        self.has_kernels = type(ops) is not XlaOps
+        self.compiles_on_demand |= config.probe  # A check runs only a few of the shapes, and serves nobody.
         self._caller = ThreadPoolExecutor(1, "device calls")
         self._last_ended = 0.0
 

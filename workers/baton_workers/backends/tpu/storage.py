@@ -19,6 +19,7 @@ from baton_workers.engine import admissions as fields
 from baton_workers.engine.capacity import Capacity
 from baton_workers.engine.plan import Admission, PageGrant, Place
 from baton_workers.engine.step import Memory
+from baton_workers.errors import SetupError
 from baton_workers.models.batch import MAX_DRAFTS, PADDING_SLOT, Table
 from baton_workers.models.mtp import MTP_HIDDEN
 
@@ -53,7 +54,12 @@ class Storage:
     def __init__(self, schema: Schema, capacity: Capacity, vocab_size: int, programs: Programs) -> None:
         self._capacity, self._vocab_size = capacity, vocab_size
         allocate = partial(empty_memory, schema, capacity, vocab_size, programs.device.platform)
-        self.memory = memory = programs.add(allocate)()
+        try:
+            self.memory = memory = jax.block_until_ready(programs.add(allocate)())
+        except jax.errors.JaxRuntimeError as error:
+            if "RESOURCE_EXHAUSTED" not in str(error):
+                raise
+            raise SetupError("the device has no room for this worker's state; lower --worker-memory") from None
 
         def integers(*shape: int) -> np.ndarray:
             return np.zeros(shape, np.int32)
