@@ -9,7 +9,7 @@ from typing import NamedTuple
 from baton.cluster.hardware import Devices
 from baton.router.policy import Disaggregate, Role
 from baton_protos.transport import join_address
-from baton_workers.backends import BACKENDS
+from baton_workers.backends import find_backend
 from baton_workers.checkpoint.settings import Settings
 from baton_workers.config import Speculation
 from baton_workers.errors import SetupError
@@ -53,8 +53,7 @@ class WorkerGroup(NamedTuple):
     @classmethod
     def parse(cls, role: Role, text: str) -> "WorkerGroup":
         backend, colon, count = text.partition(":")
-        if backend not in BACKENDS:
-            raise SetupError(f"--{role}: there is no back end {backend!r}; choose from {', '.join(BACKENDS)}")
+        find_backend(backend)
         if colon and count not in map(str, range(1, MAX_WORKERS + 1)):
             raise SetupError(f"--{role}: the count after the colon must be from 1 to {MAX_WORKERS}, not {count!r}")
         return cls(role, backend, int(count or 1))
