@@ -11,6 +11,7 @@ from tests.support import checkpoints, programs
 
 # Triton chooses between its compiler and its interpreter once, as it is imported.
 os.environ["TRITON_INTERPRET"] = "0" if torch.cuda.is_available() else "1"
+os.environ["TPU_SKIP_MDS_QUERY"] = "1"  # With no TPU, libtpu would ask a cloud metadata server.
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=[HealthCheck.too_slow])
 settings.load_profile("seeded")

@@ -177,6 +177,38 @@ def test_two_workers_share_a_gpu(tmp_path):
     assert len(answer.token_ids) == 50 and answer.route.handoff_bytes > 3000 * 12 << 10
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(("prefill", "decode"), [("cuda", "jax"), ("jax", "cuda")])
+def test_between_pytorch_and_jax_on_a_gpu(tmp_path, prefill, decode):
+    """The receiver's log-probabilities after the hand-off are those that it gives when it reads the prompt itself."""
+    flags = "--prefill", prefill, "--decode", decode, "--random-weights", "--no-dashboard", "--speculate=off"
+    limits = "--worker-memory=10GiB", "--max-requests=1", "--max-context=512"
+    prompt, sampling = prompt_of(300), Sampling(max_tokens=12, temperature=0, logit_bias={7: 100}, logprobs=0)
+    with Served(write_config("0.8B", tmp_path), *flags, *limits, JAX_PLATFORMS="") as served:
+        served.wait_for("Ready")
+        moved, other = (served.client.generate(tokens, sampling) for tokens in (prompt, prompt_of(300, seed=1)))
+        os.kill(served.client.status().workers[0].pid, signal.SIGKILL)
+        eventually(lambda: served.client.status().workers[0].state == "failed")
+        local = served.client.generate(prompt, sampling)
+    assert moved.route.handoff_bytes and not local.route.handoff_bytes
+
+    def distance(one, another):
+        return max(abs(a.logprob - b.logprob) for a, b in zip(one.logprobs[1:], another.logprobs[1:], strict=True))
+
+    print(f"{distance(moved, local):.4f} from a local prefill; {distance(moved, other):.4f} from another prompt")
+    assert distance(moved, local) < distance(moved, other) / 4
+
+
+@pytest.mark.slow
+def test_between_frameworks_through_the_whole_service():
+    flags = "--model=demo", "--temperature=0.8", "--seed=3", "--max-tokens=40", "--speculate=mtp:2"
+    plain, mixed = (
+        baton("generate", "def main(", *flags, *workers) for workers in (PAIR, ("--prefill=jax", "--decode=mlx"))
+    )
+    assert "prefill-jax-0 → state store → decode-mlx-0" in mixed.stderr
+    assert mixed.stdout == plain.stdout
+
+
 def one_line(result):
     assert result.returncode == 1 and result.stderr.count("\n") == 1, result.stderr
     return result.stderr

@@ -16,7 +16,7 @@ import typer
 from baton import __version__
 from baton.cli.options import option
 from baton.cli.terminal import human_bytes
-from baton_workers.backends import BACKENDS
+from baton_workers.backends import BACKENDS, find_backend
 from baton_workers.checkpoint.locate import DEMO_FOLDER, locate
 from baton_workers.config import EngineConfig, Speculation
 from baton_workers.diagnosis import Diagnosis, diagnose
@@ -44,8 +44,8 @@ def doctor(
     model: Annotated[str | None, option("model", "Check at this model's widths. Needs only its config.json.")] = None,
 ) -> None:
     """Report this machine's hardware, and check and time each back end's kernels on it."""
-    if unknown := [name for name in backend or () if name not in BACKENDS]:
-        raise SetupError(f"there is no back end {unknown[0]!r}; choose from {', '.join(BACKENDS)}")
+    for name in backend or ():
+        find_backend(name)
     folder = locate(model, weights=False, check=build_model) if model else None
     print(f"Baton {__version__}, Python {platform.python_version()}, {platform.platform()}")
     print(

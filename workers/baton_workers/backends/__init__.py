@@ -1,36 +1,47 @@
 """Back ends: the only code that imports an array framework, and only once a worker asks for it."""
 
+import importlib
 import os
+from typing import NamedTuple
 
 from baton_workers.backends.base import Progress
 from baton_workers.config import EngineConfig
 from baton_workers.engine.plan import Runner
 from baton_workers.errors import SetupError
 
-BACKENDS = ("cpu", "cuda", "cuda-sim", "mlx")
 
-KERNEL_BACKENDS = ("cuda", "cuda-sim", "tpu", "tpu-sim", "mlx")  # Those that have more than plain operators.
+class Backend(NamedTuple):
+    package: str
+    loader: str  # A function in the package's runner.py.
+    install: str  # What pip needs for it, in Baton's source folder.
+    may_have_kernels: bool = True
+
+
+BACKENDS = {
+    "cpu": Backend("reference", "load_cpu", "torch", may_have_kernels=False),
+    "cuda": Backend("cuda", "load_cuda", "triton"),
+    "cuda-sim": Backend("cuda", "load_simulated", "triton"),
+    "jax": Backend("tpu", "load_jax", "jax", may_have_kernels=False),
+    "tpu": Backend("tpu", "load_tpu", "'.[tpu]'"),
+    "tpu-sim": Backend("tpu", "load_simulated", "jax"),
+    "mlx": Backend("mlx", "load_mlx", "'.[mlx]'"),
+}
+
+
+def find_backend(name: str) -> Backend:
+    if name not in BACKENDS:
+        raise SetupError(f"there is no back end {name!r}; choose from {', '.join(BACKENDS)}")
+    return BACKENDS[name]
 
 
 def load_runner(config: EngineConfig, progress: Progress = lambda activity, share: None) -> Runner:
     """Loads the model and warms it up."""
-    if config.backend not in BACKENDS:
-        raise SetupError(f"there is no back end {config.backend!r}; choose from {', '.join(BACKENDS)}")
-    if config.backend == "cpu":
-        from baton_workers.backends.reference.runner import load_cpu
-
-        return load_cpu(config, progress)
-    if config.backend == "mlx":
-        try:
-            from baton_workers.backends.mlx.runner import load_mlx
-        except ImportError as error:
-            raise SetupError(f"the mlx back end needs `pip install 'baton-serve[mlx]'`: {error}") from None
-        return load_mlx(config, progress)
-
-    # Triton reads this as it is imported.
-    os.environ["TRITON_INTERPRET"] = "1" if config.backend == "cuda-sim" else "0"
+    backend = find_backend(config.backend)
+    if backend.package == "cuda":  # Triton reads this as it is imported.
+        os.environ["TRITON_INTERPRET"] = "1" if config.backend == "cuda-sim" else "0"
     try:
-        from baton_workers.backends.cuda.runner import load_cuda, load_simulated
+        return getattr(importlib.import_module(f"{__name__}.{backend.package}.runner"), backend.loader)(
+            config, progress
+        )
     except ModuleNotFoundError as error:
-        raise SetupError(f"the {config.backend} back end needs {error.name}, which is not installed") from None
-    return (load_simulated if config.backend == "cuda-sim" else load_cuda)(config, progress)
+        raise SetupError(f"the {config.backend} back end needs {error.name}: pip install {backend.install}") from None

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from baton_protos.v1.snapshot_pb2 import Sampler
-from baton_workers.backends import KERNEL_BACKENDS, load_runner
+from baton_workers.backends import find_backend, load_runner
 from baton_workers.backends.base import Progress
 from baton_workers.config import EngineConfig
 from baton_workers.engine.plan import Admission, PageGrant, Place, Plan, Row, Runner
@@ -62,7 +62,7 @@ def probe_config(
 
 
 def check_kernels(config: EngineConfig) -> Verdict:
-    if config.backend not in KERNEL_BACKENDS:
+    if not find_backend(config.backend).may_have_kernels:
         return Verdict("none")
     try:
         actual = _trace(probe_config(config, plain=False))

@@ -25,7 +25,6 @@ from baton_workers.engine.outcome import emitted_rows
 from baton_workers.engine.plan import Emitted, Outcome, Place, Plan, Row
 from baton_workers.engine.step import Sampled, Steps
 from baton_workers.engine.warm_up import warm_up
-from baton_workers.errors import SetupError
 from baton_workers.models.batch import Layout, Phase, pack_layout
 from baton_workers.models.ops import Logprobs
 
@@ -175,10 +174,7 @@ def load_mlx(config: EngineConfig, progress: Progress) -> MlxRunner:
         budget = config.memory_bytes or min(budget, int(working_set * _WORKING_SET_SHARE / config.device_sharers))
         mx.set_wired_limit(min(budget, working_set))  # Or macOS pages a large model out between steps.
         if not config.plain_operators:
-            try:
-                recurrence = MetalRecurrence()
-            except ImportError as error:
-                raise SetupError(f"the mlx back end needs `pip install 'baton-serve[mlx]'`: {error}") from None
+            recurrence = MetalRecurrence()
     runner = MlxRunner(config, recurrence, budget, progress)
     progress("warming up", LOADING_SHARE)
     # MLX builds a kernel when it first meets a layout of operands: one row or more, and one token or more.
