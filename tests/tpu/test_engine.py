@@ -134,6 +134,7 @@ def interpreted_hand_offs(folder, store, speculate, **settings):
         return [hand_off(*pair, prompt_of(70), hot(7, 3)) for pair in ((cpu, simulated), (simulated, cpu))]
 
 
+@pytest.mark.slow
 def test_the_interpreted_kernels_hand_off_either_way(hybrid, store):
     answers = interpreted_hand_offs(hybrid, store, "mtp:1")
     check(hybrid, answers)
