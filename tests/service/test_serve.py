@@ -63,7 +63,7 @@ def test_status(served):
     ]
     assert all(psutil.Process(worker["pid"]).cmdline()[0].startswith("ray::") for worker in status["workers"])
     assert (status["max_context"], status["store"]["catalog"]) == (1000, "redis")
-    assert "decode-cpu-1" in baton("status", BATON_SERVER=served.address).stdout
+    assert "decode-cpu-1" in baton("status", BATON_SERVER=served.address, COLUMNS="100").stdout
 
 
 def test_the_dashboard_names_the_actors(served):
@@ -186,6 +186,7 @@ def test_between_pytorch_and_jax_on_a_gpu(tmp_path, prefill, decode):
     prompt, sampling = prompt_of(300), Sampling(max_tokens=12, temperature=0, logit_bias={7: 100}, logprobs=0)
     with Served(write_config("0.8B", tmp_path), *flags, *limits, JAX_PLATFORMS="") as served:
         served.wait_for("Ready")
+        assert all("NVIDIA" in worker.device for worker in served.client.status().workers)
         moved, other = (served.client.generate(tokens, sampling) for tokens in (prompt, prompt_of(300, seed=1)))
         os.kill(served.client.status().workers[0].pid, signal.SIGKILL)
         eventually(lambda: served.client.status().workers[0].state == "failed")

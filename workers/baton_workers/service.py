@@ -82,6 +82,7 @@ class WorkerServer(worker_pb2_grpc.WorkerServicer):
 
         try:
             runner, verdict = load_checked(config, show)
+            self._identity.device = runner.device_name
             self._identity.kernels, self._identity.warning = verdict.kernels, verdict.warning
             self._engine = Engine(runner, self._store, self._deliver)
         except SetupError as error:

@@ -497,6 +497,7 @@ class WorkerStatus(_message.Message):
     PREEMPTIONS_FIELD_NUMBER: _builtins.int
     KERNELS_FIELD_NUMBER: _builtins.int
     WARNING_FIELD_NUMBER: _builtins.int
+    DEVICE_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     role: _builtins.str
     """"prefill", "decode" or "colocated"."""
@@ -520,6 +521,8 @@ class WorkerStatus(_message.Message):
     kernels: _builtins.str
     """"checked"; "plain" if the kernels failed their check and are not used; "none" if the back end has none."""
     warning: _builtins.str
+    device: _builtins.str
+    """As its framework names it."""
     def __init__(
         self,
         *,
@@ -540,10 +543,11 @@ class WorkerStatus(_message.Message):
         preemptions: _builtins.int = ...,
         kernels: _builtins.str = ...,
         warning: _builtins.str = ...,
+        device: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["active_requests", b"active_requests", "backend", b"backend", "detail", b"detail", "generated_tokens", b"generated_tokens", "id", b"id", "kernels", b"kernels", "max_context", b"max_context", "pid", b"pid", "preemptions", b"preemptions", "progress", b"progress", "role", b"role", "state", b"state", "total_pages", b"total_pages", "total_slots", b"total_slots", "used_pages", b"used_pages", "used_slots", b"used_slots", "warning", b"warning"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["active_requests", b"active_requests", "backend", b"backend", "detail", b"detail", "device", b"device", "generated_tokens", b"generated_tokens", "id", b"id", "kernels", b"kernels", "max_context", b"max_context", "pid", b"pid", "preemptions", b"preemptions", "progress", b"progress", "role", b"role", "state", b"state", "total_pages", b"total_pages", "total_slots", b"total_slots", "used_pages", b"used_pages", "used_slots", b"used_slots", "warning", b"warning"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -37,10 +37,13 @@ def _plain(message: Message) -> dict[str, Any]:
 
 
 def _show(cluster: ClusterStatus) -> None:
-    table = Table("worker", "pid", "state", "requests", "slots", "pages", "tokens out", box=None, pad_edge=False)
+    table = Table(
+        "worker", "device", "pid", "state", "requests", "slots", "pages", "tokens out", box=None, pad_edge=False
+    )
     for worker in cluster.workers:
         table.add_row(
             worker.id,
+            worker.device,
             str(worker.pid),
             f"{worker.state}: {worker.detail}" if worker.detail else worker.state,
             str(worker.active_requests),
