@@ -5,18 +5,23 @@ BIN := .venv/bin
 
 .PHONY: install run test test-slow lint protos
 
-install: .venv/installed
+install: .venv/developing
 
-.venv/installed: pyproject.toml constraints.txt
+# `make run` needs only this much.
+.venv/running: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Baton needs Python 3.11 or newer: set PYTHON")'
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/pip install --constraint constraints.txt --editable .
+	@touch $@
+
+.venv/developing: .venv/running
+	$(BIN)/pip install --constraint constraints.txt --editable '.[dev,mlx]'
 	@touch $@
 
 # Through the environment, so that quotes in a prompt stay text.
 run: export RUN_MODEL := $(or $(value MODEL),$(CHAT_MODEL))
 run: export RUN_PROMPT := $(value PROMPT)
-run: install
+run: .venv/running
 ifndef MODEL
 	$(BIN)/baton generate --model demo --speculate mtp:3 --temperature 0.6 --seed 1 --max-tokens 64 'def read_config(path):'
 endif

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -33,3 +35,8 @@ def test_the_context_shrinks_to_fit_unless_it_was_asked_for():
     assert divide(30, max_context=262_144).max_context == 262_144
     with pytest.raises(SetupError, match=r"needs 28\.\d+ GiB \(17\.\d+ for weights\), but this worker has 24\.00"):
         divide(24, max_context=262_144)
+
+
+def test_speculation_adds_little_to_a_slot():
+    plain = replace(MODEL, head=None)
+    assert row_bytes(MODEL.schema("bfloat16"), Kind.SLOT) < 1.001 * row_bytes(plain.schema("bfloat16"), Kind.SLOT)
