@@ -115,7 +115,42 @@ def test_losing_the_way_to_hand_off(hybrid, mode, lost):
             assert refusal(service.client.generate, "a", SHORT).code == grpc.StatusCode.UNAVAILABLE
 
 
-def test_losing_the_decode_worker_ends_its_streams_with_an_error(hybrid):
+def lose_serving_worker(service):
+    busy = eventually(
+        lambda: [w.id for w in service.client.status().workers if w.role == "decode" and w.active_requests]
+    )
+    service.workers[busy[0]].close()
+
+
+def test_a_stream_goes_on_unchanged_when_its_worker_is_lost(hybrid):
+    letters = dict.fromkeys(range(64, 67), 8)  # a, b and c, so that text is often held back for the stop string.
+    sampling = Sampling(
+        max_tokens=400, temperature=1, seed=4, frequency_penalty=0.01, logit_bias=letters, stop=["ab!"], ignore_eos=True
+    )
+    with in_process(hybrid, ["prefill", "decode", "decode"], speculation=Speculation.parse("mtp:2")) as service:
+        undisturbed, stream = service.client.generate("a", sampling), service.client.stream("a", sampling)
+        responses = [next(stream) for _ in range(5)]
+        lose_serving_worker(service)
+        responses += stream
+    assert [token for response in responses for token in response.token_ids] == undisturbed.token_ids
+    assert "".join(response.text for response in responses) == undisturbed.text
+    assert (responses[-1].route.decode_workers, responses[-1].usage.completion_tokens) == (
+        ["decode-1", "decode-2"],
+        400,
+    )
+
+
+def test_a_request_does_not_outlive_two_workers(hybrid):
+    with in_process(hybrid, ["decode"] * 3, "auto") as service:
+        stream = service.client.stream("a", LONG)
+        next(stream)
+        lose_serving_worker(service)
+        lose_serving_worker(service)
+        assert "decode-1 was lost" in refusal(list, stream).message
+        answered(hybrid, service.client)
+
+
+def test_losing_the_last_decode_worker_ends_its_streams_with_an_error(hybrid):
     with in_process(hybrid) as service:
         stream = service.client.stream("a", LONG)
         next(stream), next(stream)

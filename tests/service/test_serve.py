@@ -10,14 +10,13 @@ import subprocess
 import threading
 import urllib.request
 
-import grpc
 import psutil
 import pytest
 import transformers
 
 from baton import Sampling
 from benchmarks.shapes import write_config
-from tests.support.clusters import BATON, Served, baton, is_alive, refusal
+from tests.support.clusters import BATON, Served, baton, is_alive
 from tests.support.engines import prompt_of
 from tests.support.oracle import Oracle, oracle_for
 from tests.support.programs import RedisServer, eventually, free_port, require
@@ -107,12 +106,13 @@ def test_generate_and_chat(served):
     assert baton("chat", *flags, stdin="héllo\nmore\n/clear\nhéllo\n").stdout == f"{first}\n{second}\n{first}\n"
 
 
-def test_a_killed_worker_is_routed_around_and_sigterm_leaves_nothing(served):
+def test_a_stream_survives_a_killed_worker_and_sigterm_leaves_nothing(served):
     """The last use of the shared server."""
     stream = served.client.stream([1], Sampling(max_tokens=999, ignore_eos=True))
     next(stream), next(stream)
     os.kill(served.client.status().workers[1].pid, signal.SIGKILL)
-    assert refusal(list, stream).code == grpc.StatusCode.UNAVAILABLE
+    *_, last = stream
+    assert (last.usage.completion_tokens, last.route.decode_workers) == (999, ["decode-cpu-0", "decode-cpu-1"])
     assert served.client.generate([1], Sampling(max_tokens=3, ignore_eos=True)).route.decode_workers == ["decode-cpu-1"]
 
     assert served.stop(signal.SIGTERM) == (0, [])

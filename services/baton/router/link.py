@@ -7,7 +7,7 @@ from collections.abc import AsyncGenerator
 import grpc
 from google.protobuf.empty_pb2 import Empty
 
-from baton.errors import BatonError, unavailable
+from baton.errors import BatonError
 from baton.router.policy import Load, Role
 from baton_protos.transport import INTERNAL_OPTIONS
 from baton_protos.v1.inference_pb2 import WorkerStatus
@@ -18,6 +18,11 @@ log = logging.getLogger(__name__)
 
 _DESCRIBE_SECONDS = 2
 _SILENT_SECONDS = 30  # A worker that has not answered for this long is taken for dead.
+
+
+class WorkerLostError(BatonError):
+    def __init__(self, worker: str, reason: str) -> None:
+        super().__init__(grpc.StatusCode.UNAVAILABLE, f"worker {worker} was lost: {reason}")
 
 
 class _Mailbox:
@@ -80,7 +85,7 @@ class WorkerLink:
     async def run(self, job: Job) -> AsyncGenerator[Progress, None]:
         """The job's progress, up to its end. Closing the generator earlier cancels the job."""
         if not self._session:
-            raise unavailable(f"worker {self.load.id} was lost: {self.description.status.detail}")
+            raise WorkerLostError(self.load.id, self.description.status.detail)
         self._mailboxes[job.id] = mailbox = _Mailbox()
         commands, ended = self._commands, False
         commands.put_nowait(Command(start=job))
@@ -131,5 +136,5 @@ class WorkerLink:
             self._session.cancel()
             self._session = None
         for mailbox in self._mailboxes.values():
-            mailbox.failure = unavailable(f"worker {self.load.id} was lost: {reason}")
+            mailbox.failure = WorkerLostError(self.load.id, reason)
             mailbox.changed.set()

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from baton.errors import unavailable
 from baton.router.admission import Admission
 from baton.router.leases import Leases
-from baton.router.link import WorkerLink
+from baton.router.link import WorkerLink, WorkerLostError
 from baton.router.policy import Disaggregate, Load, Role, choose_prefiller
 from baton_protos.v1.inference_pb2 import ClusterStatus, Route
 from baton_protos.v1.snapshot_pb2 import Sampler
@@ -18,6 +18,9 @@ from baton_protos.v1.worker_pb2 import Job, Progress
 from baton_store.errors import StoreError, StoreFullError
 
 log = logging.getLogger(__name__)
+
+# If a request's worker is lost, another goes on from its tokens. Only once: the request may be what kills them.
+MAX_ATTEMPTS = 2
 
 _LOADING_POLL_SECONDS = 0.1
 _POLL_SECONDS = 0.5
@@ -67,21 +70,38 @@ class Router:
 
     async def run(self, prompt: Sequence[int], sampler: Sampler, route: Route) -> AsyncGenerator[Progress, None]:
         """The request's tokens, up to a report that ends in STOP or LENGTH. Fills in `route` on the way."""
-        key, tokens = uuid.uuid4().hex, list(prompt)
+        tokens = list(prompt)
+        for attempt in range(1, MAX_ATTEMPTS + 1):
+            try:
+                async with aclosing(self._attempt(tokens, len(prompt), sampler, route)) as reports:
+                    async for progress in reports:
+                        yield progress
+                return
+            except WorkerLostError as error:
+                if attempt == MAX_ATTEMPTS or not self._can_serve():
+                    raise
+                log.warning("a request goes on elsewhere from its %d tokens: %s", len(tokens), error)
+
+    async def _attempt(
+        self, tokens: list[int], prompt_length: int, sampler: Sampler, route: Route
+    ) -> AsyncGenerator[Progress, None]:
+        """Extends `tokens`. Its jobs have an id of their own, so nothing from an earlier attempt is heard."""
+        key = uuid.uuid4().hex
 
         def job(import_key: str = "", export_key: str = "") -> Job:
             keys = {"import_key": import_key, "export_key": export_key}
-            return Job(id=key, tokens=tokens, prompt_length=len(prompt), sampler=sampler, **keys)
+            return Job(id=key, tokens=tokens, prompt_length=prompt_length, sampler=sampler, **keys)
 
         async with self._admission.decoder() as decoder:
             try:
-                prefiller = await self._arrange_hand_off(key, len(prompt), sampler, decoder)
-                route.prefill_worker = (prefiller or decoder).id
+                prefiller = await self._arrange_hand_off(key, len(tokens), sampler, decoder)
+                if len(tokens) == prompt_length:
+                    route.prefill_worker = (prefiller or decoder).id
                 if prefiller:
                     async with aclosing(self._visit(prefiller, job(export_key=key))) as reports:
                         async for progress in reports:
-                            tokens += progress.token_ids
                             if progress.token_ids:
+                                tokens += progress.token_ids
                                 yield progress
                     if progress.end != Progress.EXPORTED:
                         return
@@ -95,20 +115,22 @@ class Router:
                     async for progress in reports:
                         if progress.HasField("imported"):
                             self._leases.release(key)
-                            route.handoff_bytes_by_kind.update(progress.imported.bytes_by_state)
-                            route.handoff_bytes = sum(route.handoff_bytes_by_kind.values())
+                            for state, size in progress.imported.bytes_by_state.items():
+                                route.handoff_bytes_by_kind[state] += size
+                                route.handoff_bytes += size
                         if progress.token_ids:
+                            tokens += progress.token_ids
                             yield progress
             finally:
                 self._leases.release(key)
 
-    async def _arrange_hand_off(self, key: str, prompt_length: int, sampler: Sampler, decoder: Load) -> Load | None:
+    async def _arrange_hand_off(self, key: str, length: int, sampler: Sampler, decoder: Load) -> Load | None:
         """A prefill worker, with room in the store for all of its snapshot; or None if `decoder` reads the prompt."""
         always = self._mode is Disaggregate.ALWAYS
         if prefiller := choose_prefiller(self._loads, decoder, self._mode):
             sizes = self._links[prefiller.id].description
-            size = sizes.snapshot_fixed_bytes + prompt_length * sizes.snapshot_bytes_per_token + sampler.ByteSize()
-            prefiller.unread_tokens += prompt_length  # Already, or a burst of requests would all choose this worker.
+            size = sizes.snapshot_fixed_bytes + length * sizes.snapshot_bytes_per_token + sampler.ByteSize()
+            prefiller.unread_tokens += length  # Already, or a burst of requests would all choose this worker.
             try:
                 await self._leases.take(key, size, wait=always)
                 return prefiller
@@ -117,7 +139,7 @@ class Router:
                     raise unavailable(f"the state store does not answer: {error}") from None
                 log.warning("request %s: %s reads its own prompt: %s", key, decoder.id, error)
             finally:
-                prefiller.unread_tokens -= prompt_length
+                prefiller.unread_tokens -= length
         elif always:
             raise unavailable("no prefill worker is ready, and the server runs with --disaggregate always")
         return None
@@ -125,7 +147,7 @@ class Router:
     async def _visit(self, worker: Load, job: Job) -> AsyncGenerator[Progress, None]:
         """Runs a job, and counts its prompt in the worker's load until the first report."""
         if worker.id not in self._links:
-            raise unavailable(f"worker {worker.id} has left the cluster")
+            raise WorkerLostError(worker.id, "it has left the cluster")
         unread = 0 if job.import_key else len(job.tokens)
         worker.unread_tokens += unread
         try:
@@ -147,10 +169,12 @@ class Router:
             self.max_context = min(link.description.status.max_context for link in self._links.values())
         self._admission.dispatch()
 
-        roles = {load.role for load in self._loads if load.ready}
-        can_prefill = Role.PREFILL in roles or self._mode is Disaggregate.AUTO
-        ready = bool(self.max_context and can_prefill and roles - {Role.PREFILL})
-        if ready != self.ready:
+        if (ready := self._can_serve()) != self.ready:
             self.ready = ready
             for listener in self.on_readiness:
                 await listener()
+
+    def _can_serve(self) -> bool:
+        roles = {load.role for load in self._loads if load.ready}
+        can_prefill = Role.PREFILL in roles or self._mode is Disaggregate.AUTO
+        return bool(self.max_context and can_prefill and roles - {Role.PREFILL})
