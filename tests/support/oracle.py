@@ -48,8 +48,8 @@ def final_scores(logits, prompt, generated, sampler):
     for token, bias in sampler.logit_bias.items():
         scores[0, token] += bias
     scores = transformers.RepetitionPenaltyLogitsProcessor(float(sampler.repetition_penalty))(ids, scores)
-    for token in set(generated):
-        scores[0, token] -= sampler.presence_penalty + sampler.frequency_penalty * generated.count(token)
+    counts = torch.bincount(ids[0, len(prompt) :], minlength=len(logits))
+    scores -= sampler.presence_penalty * (counts > 0) + sampler.frequency_penalty * counts
     if len(generated) < sampler.min_tokens:
         scores[0, list(sampler.stop_token_ids)] = -torch.inf
     if not sampler.temperature:
