@@ -1,8 +1,4 @@
-"""Drafts may change how fast an answer comes, never the answer.
-
-The head here has random weights. It still has about half of its drafts accepted at a high temperature, where the noise
-that it shares with the model decides most tokens.
-"""
+"""Drafts may change how fast an answer comes, never the answer."""
 
 import itertools
 
@@ -13,23 +9,9 @@ from baton_workers.engine.draft_policy import DraftPolicy
 from tests.support import checkpoints
 from tests.support.engines import BACKENDS, CHUNK, TRITON_BACKEND, Worker, hand_off, prompt_of, runner_for, sampler
 from tests.support.oracle import oracle_for
+from tests.support.speculation import LOOPING, accepted_counts, check, hot
 
-LOOPING = {"logit_bias": dict.fromkeys([5, 6, 7], 9)}  # Three tokens make up the answer, so n-grams recur.
 every_backend = pytest.mark.parametrize("backend", BACKENDS)
-
-
-def hot(max_tokens=24, seed=1, **settings):
-    return sampler(max_tokens, temperature=1.5, seed=seed, **settings)
-
-
-def check(folder, answers):
-    for answer in answers:
-        assert len(answer.whole) == answer.job.sampler.max_tokens, answer.error
-        oracle_for(folder).check(answer.prompt, answer.whole, answer.job.sampler)
-
-
-def accepted_counts(answers):
-    return {accepted for answer in answers for _, accepted in answer.steps}
 
 
 @every_backend

@@ -19,10 +19,10 @@ from baton_workers.backends.self_check import check_kernels
 from baton_workers.config import EngineConfig, Speculation
 from baton_workers.models.batch import Batch, Phase, pack_layout
 from baton_workers.models.ops import DeltaInputs
-from tests.engine.test_speculation import accepted_counts, check, hot
 from tests.mlx import metal_shim
 from tests.support import checkpoints
 from tests.support.engines import Worker, prompt_of, runner_for
+from tests.support.speculation import accepted_counts, check, hot
 
 KEY_HEADS, VALUE_HEADS = 2, 4
 # (key, value) widths: for our own kernel, for mlx-lm's general one, and for the one that it has for Qwen3.5's keys.

@@ -8,11 +8,11 @@ import torch
 from baton_workers.checkpoint.locate import DEMO_FOLDER
 from baton_workers.engine.draft_policy import DraftPolicy
 from tests.engine.test_hand_off import OPTIONS
-from tests.engine.test_speculation import LOOPING, accepted_counts, check, hot
 from tests.models import test_parity as parity
 from tests.support import checkpoints
 from tests.support.engines import CHUNK, Worker, hand_off, prompt_of, runner_for, sampler
 from tests.support.oracle import oracle_for
+from tests.support.speculation import LOOPING, accepted_counts, check, hot
 
 slow = pytest.mark.slow
 

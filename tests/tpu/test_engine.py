@@ -4,16 +4,15 @@ import itertools
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
 
-import baton_workers
 from baton_workers.backends import load_runner
 from baton_workers.backends.self_check import TOLERANCES, check_kernels
 from baton_workers.backends.tpu import devices
+from baton_workers.checkpoint.locate import DEMO_FOLDER
 from baton_workers.config import EngineConfig, Speculation
 from baton_workers.engine.draft_policy import DraftPolicy
 from baton_workers.engine.plan import Place
@@ -22,25 +21,9 @@ from tests.engine.test_hand_off import OPTIONS
 from tests.support import checkpoints
 from tests.support.engines import Worker, hand_off, prompt_of, runner_for, sampler
 from tests.support.oracle import oracle_for
+from tests.support.speculation import LOOPING, accepted_counts, check, hot
 
-DEMO = Path(baton_workers.__file__).parent / "checkpoint" / "demo"
-LOOPING = {"logit_bias": dict.fromkeys([5, 6, 7], 9)}  # Three tokens make up the answer, so n-grams recur.
 ONE_SHAPE = {"max_requests": 1, "prefill_tokens": 64}  # Of each phase, so that little is compiled.
-
-
-def hot(max_tokens=24, seed=1, **settings):
-    """The head has random weights, but here the noise that it shares with the model gets its drafts accepted."""
-    return sampler(max_tokens, temperature=1.5, seed=seed, **settings)
-
-
-def check(folder, answers):
-    for answer in answers:
-        assert len(answer.whole) == answer.job.sampler.max_tokens, answer.error
-        oracle_for(folder).check(answer.prompt, answer.whole, answer.job.sampler)
-
-
-def accepted_counts(answers):
-    return {accepted for answer in answers for _, accepted in answer.steps}
 
 
 @pytest.fixture
@@ -163,7 +146,7 @@ assert not any("libtpu.so" in mapping.path for mapping in psutil.Process().memor
 
 @pytest.mark.slow
 def test_the_demo_model_on_interpreted_kernels_with_saved_states(store):
-    check(DEMO, interpreted_hand_offs(DEMO, store, "mtp:2", saves_states=True))
+    check(DEMO_FOLDER, interpreted_hand_offs(DEMO_FOLDER, store, "mtp:2", saves_states=True))
 
 
 @pytest.mark.slow
@@ -195,7 +178,7 @@ def test_ngram_drafts_for_a_model_with_no_head(tmp_path):
 @pytest.mark.slow
 def test_bfloat16_state_agrees_with_the_reference_and_moves_bit_for_bit():
     config = {"dtype": "bfloat16", "speculation": Speculation.parse("mtp:0"), "max_context": 256, **ONE_SHAPE}
-    ours, theirs = (load_runner(EngineConfig(DEMO, backend, **config)) for backend in ("jax", "cpu"))
+    ours, theirs = (load_runner(EngineConfig(DEMO_FOLDER, backend, **config)) for backend in ("jax", "cpu"))
     for runner in (ours, theirs):
         with Worker(runner) as worker:
             assert worker.run(prompt_of(100), sampler(4, logit_bias={5: 100})).tokens == [5] * 4
