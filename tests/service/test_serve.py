@@ -144,6 +144,15 @@ def test_a_signal_during_start_up_leaves_nothing(how):
 
 
 @pytest.mark.slow
+def test_it_serves_on_a_ray_that_has_no_dashboard(tmp_path):
+    (tmp_path / "aiohttp_cors.py").write_text("raise ImportError('only the dashboard needs this')")
+    with Served("demo", PYTHONPATH=str(tmp_path)) as served:
+        served.wait_for("Ready")
+        assert "dashboard did not start" in served.log
+        assert served.client.generate("import", Sampling(max_tokens=2)).token_ids
+
+
+@pytest.mark.slow
 def test_it_contacts_nothing_but_loopback(tmp_path):
     """In a network namespace with a default route, so that an attempt would be made and seen, yet reach nothing."""
     for program, package in (("strace", "strace"), ("unshare", "util-linux"), ("ip", "iproute2")):
@@ -180,9 +189,12 @@ def test_two_workers_share_a_gpu(tmp_path):
 @pytest.mark.gpu
 @pytest.mark.parametrize(("prefill", "decode"), [("cuda", "jax"), ("jax", "cuda")])
 def test_between_pytorch_and_jax_on_a_gpu(tmp_path, prefill, decode):
-    """The receiver's log-probabilities after the hand-off are those that it gives when it reads the prompt itself."""
+    """The receiver's log-probabilities after the hand-off are those that it gives when it reads the prompt itself.
+
+    In float32: with random weights, a prompt changes them little more than bfloat16's rounding does.
+    """
     flags = "--prefill", prefill, "--decode", decode, "--random-weights", "--no-dashboard", "--speculate=off"
-    limits = "--worker-memory=10GiB", "--max-requests=1", "--max-context=512"
+    limits = "--worker-memory=10GiB", "--max-requests=1", "--max-context=512", "--dtype=float32"
     prompt, sampling = prompt_of(300), Sampling(max_tokens=12, temperature=0, logit_bias={7: 100}, logprobs=0)
     with Served(write_config("0.8B", tmp_path), *flags, *limits, JAX_PLATFORMS="") as served:
         served.wait_for("Ready")
@@ -196,8 +208,8 @@ def test_between_pytorch_and_jax_on_a_gpu(tmp_path, prefill, decode):
     def distance(one, another):
         return max(abs(a.logprob - b.logprob) for a, b in zip(one.logprobs[1:], another.logprobs[1:], strict=True))
 
-    print(f"{distance(moved, local):.4f} from a local prefill; {distance(moved, other):.4f} from another prompt")
-    assert distance(moved, local) < distance(moved, other) / 4
+    print(f"{distance(moved, local):.1e} from a local prefill; {distance(moved, other):.4f} from another prompt")
+    assert distance(moved, local) < distance(moved, other) / 100
 
 
 @pytest.mark.slow

@@ -96,6 +96,8 @@ def serve(
         token = f" (its token is in {cluster.ray.token_path})" if cluster.ray.token_path else ""
         if cluster.ray.dashboard_url:
             say(f"Ray dashboard: {cluster.ray.dashboard_url}{token}")
+        elif not no_dashboard:
+            say("warning: Ray's dashboard did not start; it needs the whole of ray[default]")
         if cluster_address:
             say(f"Other machines: baton join {cluster_address}{token}")
         say(

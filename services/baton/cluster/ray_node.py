@@ -63,7 +63,7 @@ def head_node(dashboard: bool, address: Address | None) -> Iterator[RayNode]:
                 namespace=_NAMESPACE,
                 num_cpus=1,  # Actors ask for none. Ray starts an idle process for each.
                 object_store_memory=_OBJECT_STORE_BYTES,
-                include_dashboard=dashboard,
+                include_dashboard=None if dashboard else False,  # With True, its failure would end Ray too.
                 logging_level=logging.ERROR,
                 _node_ip_address=address.host if address else None,
             )
