@@ -145,7 +145,7 @@ def test_a_signal_during_start_up_leaves_nothing(how):
 
 @pytest.mark.slow
 def test_it_serves_on_a_ray_that_has_no_dashboard(tmp_path):
-    (tmp_path / "aiohttp_cors.py").write_text("raise ImportError('only the dashboard needs this')")
+    (tmp_path / "aiohttp_cors.py").write_text("raise ModuleNotFoundError('only the dashboard needs this')")
     with Served("demo", PYTHONPATH=str(tmp_path)) as served:
         served.wait_for("Ready")
         assert "dashboard did not start" in served.log
