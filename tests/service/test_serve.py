@@ -140,7 +140,8 @@ def test_a_signal_during_start_up_leaves_nothing(how):
         served.wait_for("Workers: --colocated")
         status, left = served.stop(how)
     assert how == signal.SIGKILL or (status, left) == (0, [])
-    eventually(lambda: not any(map(is_alive, left)), seconds=90)
+    # After SIGKILL, some of Ray's processes wait a minute for their head to come back.
+    eventually(lambda: not any(map(is_alive, left)), seconds=180)
 
 
 @pytest.mark.slow
