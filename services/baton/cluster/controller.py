@@ -58,8 +58,9 @@ class Controller:
         if version != __version__:
             raise SetupError(f"the cluster runs Baton {__version__}, and this machine has {version}")
         if not self._standard:
-            ready = [found for found in map(describe, self._founders) if found.status.state == "ready"]
-            if ready and all(describe(worker).status.state != "loading" for worker in self._founders):
+            founders = [describe(worker) for worker in self._founders]
+            ready = [found for found in founders if found.status.state == "ready"]
+            if ready and all(found.status.state != "loading" for found in founders):
                 self._standard = min(ready, key=lambda description: description.status.max_context)
         if not self._terms or not self._standard:
             raise SetupError("the cluster has not loaded its model; join when it says that it is ready")

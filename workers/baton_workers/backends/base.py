@@ -14,6 +14,7 @@ Progress = Callable[[str, float], None]
 
 LOADING_SHARE = 0.7  # Of the progress bar; warming up fills the rest.
 HOST_PREFILL_TOKENS = 512  # Long enough for efficient products, short enough not to hold up running streams.
+DEVICE_SHARE = 0.92  # Of a GPU's memory, for all its workers together, whatever their back ends.
 _HOST_SHARE = 0.7  # Of the host's memory, for all its workers together. The store and Ray need the rest.
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from baton_store.snapshot.schema import StateSpec
-from baton_workers.backends.base import HOST_PREFILL_TOKENS, LOADING_SHARE, Progress
+from baton_workers.backends.base import DEVICE_SHARE, HOST_PREFILL_TOKENS, LOADING_SHARE, Progress
 from baton_workers.backends.cuda.graphs import DecodeGraphs
 from baton_workers.backends.cuda.ops import TritonOps
 from baton_workers.backends.reference.ops import ReferenceOps
@@ -23,7 +23,6 @@ from baton_workers.engine.warm_up import warm_up
 from baton_workers.errors import SetupError
 from baton_workers.models.ops import Logprobs, Ops
 
-_DEVICE_SHARE = 0.92  # Of the card's memory, for all its workers together.
 _RUNTIME_BYTES = 3 << 29  # A process's CUDA context, kernels, graphs and cuBLAS workspaces.
 _PREFILL_TOKENS = 8192
 
@@ -113,7 +112,7 @@ def _ops(config: EngineConfig) -> Ops:
 def _budget(config: EngineConfig) -> int:
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info()
-    share = config.memory_bytes or int(total * _DEVICE_SHARE / config.device_sharers)
+    share = config.memory_bytes or int(total * DEVICE_SHARE / config.device_sharers)
     if config.memory_bytes and share > free:
         raise SetupError(f"--worker-memory is {share / 2**30:.1f} GiB, but the GPU has {free / 2**30:.1f} GiB free")
     return min(share, free) - _RUNTIME_BYTES

@@ -7,11 +7,10 @@ from typing import Any
 
 import jax
 
-from baton_workers.backends.base import host_budget
+from baton_workers.backends.base import DEVICE_SHARE, host_budget
 from baton_workers.config import EngineConfig
 from baton_workers.errors import SetupError
 
-_DEVICE_SHARE = 0.92  # Of a card's memory, for all its workers together.
 _RUNTIME_BYTES = 3 << 28  # A process's CUDA context and libraries, which JAX's allocator does not count.
 _PLANNED_SHARE = 0.85  # Of the allocator's limit. The rest is for XLA's temporaries, and gaps between arrays.
 
@@ -78,7 +77,7 @@ def _limit_gpu_memory(config: EngineConfig) -> None:
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     if "XLA_PYTHON_CLIENT_MEM_FRACTION" in os.environ:  # The older name. JAX refuses to have both.
         return
-    fraction = _DEVICE_SHARE / config.device_sharers
+    fraction = DEVICE_SHARE / config.device_sharers
     if total := _nvidia_memory_bytes():
         share = config.memory_bytes or int(total * fraction)
         if share > total:
