@@ -20,7 +20,7 @@ from baton_workers.errors import SetupError
 
 log = logging.getLogger(__name__)
 
-# Of the relative error. Rounding stays ten times below these, and a wrong index or mask lands far above.
+# Of the relative error. Rounding stays five times below these, and a wrong index or mask lands far above.
 TOLERANCES = {"float32": 1e-3, "bfloat16": 0.1}
 
 _PROMPTS = {1: 70, 2: 3}  # Tokens, by slot: one past a tile, and one shorter than the convolution.
