@@ -4,6 +4,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from baton_store.access import StoreAccess
 from baton_store.catalog.memory import MemoryCatalog
 from baton_store.client import StoreClient
 from baton_store.server import StoreServer
@@ -43,6 +44,6 @@ def store_server():
 
 @pytest.fixture
 def store(store_server):
-    client = StoreClient(store_server.address, connections=2)
+    client = StoreClient(StoreAccess((store_server.address,)), connections=2)
     yield client
     client.close()

@@ -1,6 +1,9 @@
 """gRPC settings for the links between Baton's own parts."""
 
+import hmac
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import grpc
 
@@ -19,12 +22,36 @@ INTERNAL_OPTIONS = (
     ("grpc.max_reconnect_backoff_ms", 1000),
 )
 
+_KEY_HEADER = "baton-cluster-key"
+
 
 def join_address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
-def internal_server(host: str, threads: int) -> tuple[grpc.Server, str]:
-    """A server on a free port, not yet started, and its address."""
-    server = grpc.server(ThreadPoolExecutor(threads), options=INTERNAL_OPTIONS)
-    return server, join_address(host, server.add_insecure_port(join_address(host, 0)))
+def credentials(key: str | None) -> tuple[tuple[str, str], ...]:
+    """The metadata that every call to a store or a worker carries."""
+    return ((_KEY_HEADER, key),) if key else ()
+
+
+class _KeyCheck(grpc.ServerInterceptor):
+    def __init__(self, key: str) -> None:
+        self._key = key.encode()
+
+    def intercept_service(self, continuation: Callable[..., Any], handler_call_details: Any) -> Any:
+        given = dict(handler_call_details.invocation_metadata).get(_KEY_HEADER, "")
+        if hmac.compare_digest(given.encode(), self._key):
+            return continuation(handler_call_details)
+        # As a stream, so that it is refused before any message is read.
+        return grpc.stream_stream_rpc_method_handler(_refuse)
+
+
+def _refuse(requests: object, context: grpc.ServicerContext) -> Any:
+    context.abort(grpc.StatusCode.UNAUTHENTICATED, "this port needs the cluster's key")
+
+
+def internal_server(host: str, threads: int, key: str | None = None, port: int = 0) -> tuple[grpc.Server, str]:
+    """A server, not yet started, and its address. Port 0 is any free one. Raises RuntimeError if it cannot listen."""
+    checks = [_KeyCheck(key)] if key else []
+    server = grpc.server(ThreadPoolExecutor(threads), options=INTERNAL_OPTIONS, interceptors=checks)
+    return server, join_address(host, server.add_insecure_port(join_address(host, port)))

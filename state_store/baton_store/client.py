@@ -11,6 +11,7 @@ from baton_protos.transport import INTERNAL_OPTIONS
 from baton_protos.v1.inference_pb2 import StoreStatus
 from baton_protos.v1.store_pb2 import Digests, Publication, PutBlob, Reservation, StoreKey
 from baton_protos.v1.store_pb2_grpc import StateStoreStub
+from baton_store.access import StoreAccess
 from baton_store.errors import STATUS_CODES, SnapshotError, StoreError
 from baton_store.snapshot.codec import digest_of
 
@@ -20,8 +21,8 @@ _ERRORS = {code: error for error, code in STATUS_CODES.items()}
 
 
 class StoreClient:
-    def __init__(self, address: str, connections: int = 1) -> None:
-        self._channels = [grpc.insecure_channel(address, INTERNAL_OPTIONS) for _ in range(connections)]
+    def __init__(self, access: StoreAccess, connections: int = 1) -> None:
+        self._channels = [grpc.insecure_channel(access.shards[0], INTERNAL_OPTIONS) for _ in range(connections)]
         self._stubs = itertools.cycle([StateStoreStub(channel) for channel in self._channels])
 
     def close(self) -> None:

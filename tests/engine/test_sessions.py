@@ -9,6 +9,7 @@ from google.protobuf.empty_pb2 import Empty
 from baton_protos.v1.snapshot_pb2 import Manifest
 from baton_protos.v1.worker_pb2 import Command, Export, Job, Progress
 from baton_protos.v1.worker_pb2_grpc import WorkerStub
+from baton_store.access import StoreAccess
 from baton_workers.config import EngineConfig, Speculation
 from baton_workers.service import WorkerServer
 from tests.support.engines import sampler
@@ -20,7 +21,10 @@ ENDLESS = Command(start=Job(id="job", tokens=[1, 2], prompt_length=2, sampler=sa
 @pytest.fixture
 def worker(hybrid, store_server):
     server = WorkerServer(
-        "worker", "decode", EngineConfig(hybrid, speculation=Speculation.parse("mtp:2")), store_server.address
+        "worker",
+        "decode",
+        EngineConfig(hybrid, speculation=Speculation.parse("mtp:2")),
+        StoreAccess((store_server.address,)),
     )
     with grpc.insecure_channel(server.address) as channel:
         stub = WorkerStub(channel)

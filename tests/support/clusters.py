@@ -14,9 +14,11 @@ import psutil
 from baton import BatonError, Client
 from baton.cluster.config import ClusterConfig
 from baton.cluster.front import listen, running_front
+from baton.gateway.config import GatewayConfig
 from baton.gateway.served_model import ServedModel
 from baton.router.policy import Disaggregate, Role
 from baton.router.router import WorkerAddress
+from baton_store.access import StoreAccess
 from baton_store.catalog import open_catalog
 from baton_store.server import StoreServer
 from baton_workers.config import EngineConfig
@@ -41,21 +43,30 @@ def is_idle(client):
 
 @contextmanager
 def in_process(
-    folder, roles=("prefill", "decode"), mode="always", store_bytes=1 << 30, redis=None, max_queue=1024, **engine
+    folder,
+    roles=("prefill", "decode"),
+    mode="always",
+    store_bytes=1 << 30,
+    redis=None,
+    max_queue=1024,
+    gateway=None,
+    **engine,
 ):
     with ExitStack() as stack:
         store = StoreServer(store_bytes, open_catalog(redis))
         stack.callback(store.close)
-        workers = {}
+        access, workers = StoreAccess((store.address,)), {}
         for index, role in enumerate(roles):
             config = EngineConfig(folder, **{"max_requests": 16, "memory_bytes": 2 << 30} | engine)
-            workers[f"{role}-{index}"] = worker = WorkerServer(f"{role}-{index}", role, config, store.address)
+            workers[f"{role}-{index}"] = worker = WorkerServer(f"{role}-{index}", role, config, access)
             stack.callback(worker.close)
         addresses = [WorkerAddress(id, Role(id.split("-")[0]), worker.address) for id, worker in workers.items()]
-        config = ClusterConfig("test", port=0, disaggregate=Disaggregate(mode), max_queue=max_queue)
+        config = ClusterConfig(
+            "test", port=0, disaggregate=Disaggregate(mode), max_queue=max_queue, gateway=gateway or GatewayConfig()
+        )
         http = stack.enter_context(listen("127.0.0.1", 0, "--http-port"))
         port = stack.enter_context(
-            running_front(config, ServedModel.read("test", folder), lambda: addresses, store.address, http)
+            running_front(config, ServedModel.read("test", folder), lambda: addresses, access, http)
         )
         client = stack.enter_context(Client(address := f"127.0.0.1:{port}"))
         eventually(lambda: client.status().ready)

@@ -49,6 +49,7 @@ class EngineConfig:
     plain_operators: bool = False  # Leave the back end's own kernels aside.
     probe: bool = False  # Load a cut-down model with made-up weights, to try kernels on.
     mixed_weights: bool = False  # Take snapshots from other weights of the same shape.
+    sparse_pages: int | None = None  # Decode by whole pages, at most this many, rather than by tokens.
     saves_states: bool | None = None  # How verify steps commit. Unless given, the back end's choice.
 
     def open(self) -> tuple[Model, Tensors, Speculation]:

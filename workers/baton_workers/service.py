@@ -16,6 +16,7 @@ from baton_protos.transport import internal_server
 from baton_protos.v1 import worker_pb2_grpc
 from baton_protos.v1.inference_pb2 import WorkerStatus
 from baton_protos.v1.worker_pb2 import Command, Progress, Report, WorkerDescription
+from baton_store.access import StoreAccess
 from baton_store.client import StoreClient
 from baton_store.snapshot.codec import size_bound
 from baton_workers.backends.self_check import load_checked
@@ -33,15 +34,15 @@ Outbox = queue.SimpleQueue[list[Progress] | None]
 
 
 class WorkerServer(worker_pb2_grpc.WorkerServicer):
-    def __init__(self, id: str, role: str, config: EngineConfig, store_address: str, host: str = "127.0.0.1") -> None:
+    def __init__(self, id: str, role: str, config: EngineConfig, store: StoreAccess, host: str = "127.0.0.1") -> None:
         sys.setswitchinterval(_SWITCH_SECONDS)
         self._identity = WorkerStatus(id=id, role=role, backend=config.backend, pid=os.getpid())
         self._loading = WorkerStatus(state="loading", detail="starting")
         self._engine: Engine | None = None
-        self._store = StoreClient(store_address, STREAMS)
+        self._store = StoreClient(store, STREAMS)
         self._lock = threading.Lock()
         self._owners: dict[str, Outbox] = {}  # The session of each live job.
-        self._server, self.address = internal_server(host, _THREADS)
+        self._server, self.address = internal_server(host, _THREADS, store.key)
         worker_pb2_grpc.add_WorkerServicer_to_server(self, self._server)
         self._server.start()
         threading.Thread(target=self._load, args=[config], name="loader", daemon=True).start()

@@ -421,6 +421,40 @@ class Route(_message.Message):
 Global___Route: _TypeAlias = Route  # noqa: Y015
 
 @_typing.final
+class DrainRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    WORKER_ID_FIELD_NUMBER: _builtins.int
+    worker_id: _builtins.str
+    def __init__(
+        self,
+        *,
+        worker_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["worker_id", b"worker_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DrainRequest: _TypeAlias = DrainRequest  # noqa: Y015
+
+@_typing.final
+class DrainResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DrainResponse: _TypeAlias = DrainResponse  # noqa: Y015
+
+@_typing.final
 class StatusRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -498,13 +532,22 @@ class WorkerStatus(_message.Message):
     KERNELS_FIELD_NUMBER: _builtins.int
     WARNING_FIELD_NUMBER: _builtins.int
     DEVICE_FIELD_NUMBER: _builtins.int
+    CACHED_PREFIXES_FIELD_NUMBER: _builtins.int
+    CACHED_PAGES_FIELD_NUMBER: _builtins.int
+    WAITING_REQUESTS_FIELD_NUMBER: _builtins.int
+    BATCH_SIZE_FIELD_NUMBER: _builtins.int
+    UNREAD_TOKENS_FIELD_NUMBER: _builtins.int
+    PREFILLED_TOKENS_FIELD_NUMBER: _builtins.int
+    PREFILL_TOKENS_PER_SECOND_FIELD_NUMBER: _builtins.int
+    DECODE_STEP_SECONDS_FIELD_NUMBER: _builtins.int
+    TRANSFER_BYTES_PER_SECOND_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     role: _builtins.str
     """"prefill", "decode" or "colocated"."""
     backend: _builtins.str
     pid: _builtins.int
     state: _builtins.str
-    """"loading", "ready", "stalled" or "failed"."""
+    """"loading", "ready", "draining", "drained", "stalled" or "failed"."""
     detail: _builtins.str
     """What it is loading, or why it failed."""
     progress: _builtins.float
@@ -523,6 +566,20 @@ class WorkerStatus(_message.Message):
     warning: _builtins.str
     device: _builtins.str
     """As its framework names it."""
+    cached_prefixes: _builtins.int
+    """Its prefix cache. Pages that only the cache holds are not among used_pages."""
+    cached_pages: _builtins.int
+    waiting_requests: _builtins.int
+    """Of its active requests, those that wait for room, and those in its last decode step."""
+    batch_size: _builtins.int
+    unread_tokens: _builtins.int
+    """Prompt tokens that it has been given and has yet to read."""
+    prefilled_tokens: _builtins.int
+    """Since the worker started."""
+    prefill_tokens_per_second: _builtins.float
+    """Recent measurements; 0 until there is one."""
+    decode_step_seconds: _builtins.float
+    transfer_bytes_per_second: _builtins.float
     def __init__(
         self,
         *,
@@ -544,10 +601,19 @@ class WorkerStatus(_message.Message):
         kernels: _builtins.str = ...,
         warning: _builtins.str = ...,
         device: _builtins.str = ...,
+        cached_prefixes: _builtins.int = ...,
+        cached_pages: _builtins.int = ...,
+        waiting_requests: _builtins.int = ...,
+        batch_size: _builtins.int = ...,
+        unread_tokens: _builtins.int = ...,
+        prefilled_tokens: _builtins.int = ...,
+        prefill_tokens_per_second: _builtins.float = ...,
+        decode_step_seconds: _builtins.float = ...,
+        transfer_bytes_per_second: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["active_requests", b"active_requests", "backend", b"backend", "detail", b"detail", "device", b"device", "generated_tokens", b"generated_tokens", "id", b"id", "kernels", b"kernels", "max_context", b"max_context", "pid", b"pid", "preemptions", b"preemptions", "progress", b"progress", "role", b"role", "state", b"state", "total_pages", b"total_pages", "total_slots", b"total_slots", "used_pages", b"used_pages", "used_slots", b"used_slots", "warning", b"warning"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["active_requests", b"active_requests", "backend", b"backend", "batch_size", b"batch_size", "cached_pages", b"cached_pages", "cached_prefixes", b"cached_prefixes", "decode_step_seconds", b"decode_step_seconds", "detail", b"detail", "device", b"device", "generated_tokens", b"generated_tokens", "id", b"id", "kernels", b"kernels", "max_context", b"max_context", "pid", b"pid", "preemptions", b"preemptions", "prefill_tokens_per_second", b"prefill_tokens_per_second", "prefilled_tokens", b"prefilled_tokens", "progress", b"progress", "role", b"role", "state", b"state", "total_pages", b"total_pages", "total_slots", b"total_slots", "transfer_bytes_per_second", b"transfer_bytes_per_second", "unread_tokens", b"unread_tokens", "used_pages", b"used_pages", "used_slots", b"used_slots", "waiting_requests", b"waiting_requests", "warning", b"warning"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

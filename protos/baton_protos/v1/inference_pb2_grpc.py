@@ -112,6 +112,11 @@ class ClusterStub:
                 request_serializer=baton__protos_dot_v1_dot_inference__pb2.StatusRequest.SerializeToString,
                 response_deserializer=baton__protos_dot_v1_dot_inference__pb2.ClusterStatus.FromString,
                 _registered_method=True)
+        self.Drain = channel.unary_unary(
+                '/baton.v1.Cluster/Drain',
+                request_serializer=baton__protos_dot_v1_dot_inference__pb2.DrainRequest.SerializeToString,
+                response_deserializer=baton__protos_dot_v1_dot_inference__pb2.DrainResponse.FromString,
+                _registered_method=True)
 
 
 class ClusterServicer:
@@ -123,6 +128,13 @@ class ClusterServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Drain(self, request, context):
+        """Moves a worker's requests to others, and answers once it has none. It takes no more.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_ClusterServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -130,6 +142,11 @@ def add_ClusterServicer_to_server(servicer, server):
                     servicer.Status,
                     request_deserializer=baton__protos_dot_v1_dot_inference__pb2.StatusRequest.FromString,
                     response_serializer=baton__protos_dot_v1_dot_inference__pb2.ClusterStatus.SerializeToString,
+            ),
+            'Drain': grpc.unary_unary_rpc_method_handler(
+                    servicer.Drain,
+                    request_deserializer=baton__protos_dot_v1_dot_inference__pb2.DrainRequest.FromString,
+                    response_serializer=baton__protos_dot_v1_dot_inference__pb2.DrainResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -159,6 +176,33 @@ class Cluster:
             '/baton.v1.Cluster/Status',
             baton__protos_dot_v1_dot_inference__pb2.StatusRequest.SerializeToString,
             baton__protos_dot_v1_dot_inference__pb2.ClusterStatus.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Drain(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/baton.v1.Cluster/Drain',
+            baton__protos_dot_v1_dot_inference__pb2.DrainRequest.SerializeToString,
+            baton__protos_dot_v1_dot_inference__pb2.DrainResponse.FromString,
             options,
             channel_credentials,
             insecure,

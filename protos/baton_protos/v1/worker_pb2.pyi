@@ -172,11 +172,15 @@ class Progress(_message.Message):
     END_FIELD_NUMBER: _builtins.int
     ERROR_FIELD_NUMBER: _builtins.int
     IMPORTED_FIELD_NUMBER: _builtins.int
+    CACHED_TOKENS_FIELD_NUMBER: _builtins.int
+    PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
     job_id: _builtins.str
     drafted: _builtins.int
     accepted: _builtins.int
     end: Global___Progress.End.ValueType
     error: _builtins.str
+    cached_tokens: _builtins.int
+    """Of the prompt: tokens that the worker did not have to read. Comes with the job's first token."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -184,6 +188,10 @@ class Progress(_message.Message):
     @_builtins.property
     def imported(self) -> Global___Import:
         """Set once, when the worker has finished with import_key."""
+
+    @_builtins.property
+    def prompt_logprobs(self) -> _containers.RepeatedCompositeFieldContainer[_inference_pb2.TokenLogprobs]:
+        """For each prompt token but the first, if asked for. They all come with the job's first token."""
 
     def __init__(
         self,
@@ -196,10 +204,12 @@ class Progress(_message.Message):
         end: Global___Progress.End.ValueType = ...,
         error: _builtins.str = ...,
         imported: Global___Import | None = ...,
+        cached_tokens: _builtins.int = ...,
+        prompt_logprobs: _abc.Iterable[_inference_pb2.TokenLogprobs] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["imported", b"imported"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "drafted", b"drafted", "end", b"end", "error", b"error", "imported", b"imported", "job_id", b"job_id", "logprobs", b"logprobs", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "cached_tokens", b"cached_tokens", "drafted", b"drafted", "end", b"end", "error", b"error", "imported", b"imported", "job_id", b"job_id", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

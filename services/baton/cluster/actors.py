@@ -16,6 +16,7 @@ from baton.cluster.config import WorkerGroup
 from baton.cluster.ray_node import RayNode
 from baton.router.policy import Role
 from baton.router.router import WorkerAddress
+from baton_store.access import StoreAccess
 from baton_store.catalog import open_catalog
 from baton_store.server import StoreServer
 from baton_workers.config import EngineConfig
@@ -40,7 +41,7 @@ class Worker:
         self._arguments = id, role, config
 
     def serve(self, store_address: str, host: str) -> str:
-        self._server = WorkerServer(*self._arguments, store_address, host)
+        self._server = WorkerServer(*self._arguments, StoreAccess((store_address,)), host)
         return self._server.address
 
     def __repr__(self) -> str:

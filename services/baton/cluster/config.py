@@ -7,6 +7,7 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from baton.cluster.hardware import Devices
+from baton.gateway.config import GatewayConfig
 from baton.router.policy import Disaggregate, Role
 from baton_protos.transport import join_address
 from baton_workers.backends import find_backend
@@ -84,6 +85,7 @@ class ClusterConfig:
     random_weights: bool = False
     cluster_address: Address | None = None
     mixed_weights: bool = False
+    gateway: GatewayConfig = GatewayConfig()  # noqa: RUF009 (frozen)
 
     def __post_init__(self) -> None:
         if self.cluster_address:

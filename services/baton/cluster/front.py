@@ -13,8 +13,10 @@ from baton.gateway.core import Gateway
 from baton.gateway.grpc_api import serving_grpc
 from baton.gateway.http_api import serving_http
 from baton.gateway.served_model import ServedModel
+from baton.router.config import RouterConfig
 from baton.router.router import Router, WorkerAddress
 from baton_protos.transport import join_address
+from baton_store.access import StoreAccess
 from baton_workers.errors import SetupError
 
 _ROSTER_SECONDS = 0.5
@@ -35,15 +37,15 @@ def listen(host: str, port: int, flag: str) -> socket.socket:
 
 @contextmanager
 def running_front(
-    config: ClusterConfig, model: ServedModel, roster: Roster, store: str, http: socket.socket
+    config: ClusterConfig, model: ServedModel, roster: Roster, store: StoreAccess, http: socket.socket
 ) -> Iterator[int]:
     """Gives the gRPC port."""
     port: Future[int] = Future()
     stop: Future[None] = Future()
 
     async def serve() -> None:
-        async with aclosing(Router(roster(), store, config.disaggregate, config.max_queue)) as router:
-            gateway = Gateway(model, router)
+        async with aclosing(Router(roster(), store, RouterConfig(config.disaggregate, config.max_queue))) as router:
+            gateway = Gateway(model, router, config.gateway)
             async with serving_grpc(gateway, config.host, config.port) as taken, serving_http(gateway, http):
                 port.set_result(taken)
                 stopping = asyncio.wrap_future(stop)

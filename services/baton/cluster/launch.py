@@ -11,6 +11,7 @@ from baton.cluster.ray_node import RayNode, head_node
 from baton.gateway.served_model import ServedModel
 from baton.router.router import WorkerAddress
 from baton_protos.transport import join_address
+from baton_store.access import StoreAccess
 from baton_store.catalog import open_catalog
 from baton_store.errors import StoreError
 from baton_workers.checkpoint.loading import check_tensors
@@ -82,5 +83,5 @@ def running_cluster(config: ClusterConfig, say: Callable[[str], None]) -> Iterat
 
         placeholder.close()
         http_port = http.getsockname()[1]
-        port = stack.enter_context(running_front(config, model, roster, store_address, http))
+        port = stack.enter_context(running_front(config, model, roster, StoreAccess((store_address,)), http))
         yield Cluster(join_address(_OWN_ADDRESS.get(config.host, config.host), port), port, http_port, node)

@@ -1,14 +1,17 @@
 """The way of a request, whatever protocol it came by: check, tokenise, route, detokenise."""
 
 import asyncio
+import uuid
 from collections.abc import AsyncGenerator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
 
 from baton.errors import invalid, unavailable
 from baton.gateway.answer import Answer
+from baton.gateway.config import GatewayConfig
 from baton.gateway.sampling import check_count, check_ids, check_sampling, resolve
 from baton.gateway.served_model import ServedModel
+from baton.router.order import Order
 from baton.router.router import Router
 from baton_protos.v1.inference_pb2 import ClusterStatus, GenerateRequest, GenerateResponse, Route
 
@@ -21,7 +24,8 @@ _NO_TOKENIZER = "this model has no tokenizer.json, so it serves token ids only"
 
 
 class Gateway:
-    def __init__(self, model: ServedModel, router: Router) -> None:
+    def __init__(self, model: ServedModel, router: Router, config: GatewayConfig) -> None:
+        self.config = config
         self._model = model
         self.router = router
         self._tokenizing = ThreadPoolExecutor(_TOKENIZER_THREADS, "tokenizer")
@@ -40,7 +44,7 @@ class Gateway:
         sampler = resolve(request.sampling, model.defaults, model.stop_tokens, len(prompt), context)
 
         answer, route = Answer(request, prompt, model.vocabulary.decode if model.vocabulary else None), Route()
-        async with aclosing(self.router.run(prompt, sampler, route)) as reports:
+        async with aclosing(self.router.run(Order(uuid.uuid4().hex, prompt, sampler), route)) as reports:
             async for progress in reports:
                 if (response := answer.add(progress)).finish_reason:
                     break

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 from baton_protos.v1.inference_pb2 import StoreStatus
+from baton_store.access import StoreAccess
 from baton_store.client import StoreClient
 from baton_store.errors import StoreError, StoreFullError
 
@@ -13,8 +14,8 @@ _RETRY_SECONDS = 1  # For room that another gateway frees.
 
 
 class Leases:
-    def __init__(self, store_address: str) -> None:
-        self._store = StoreClient(store_address)
+    def __init__(self, store: StoreAccess) -> None:
+        self._store = StoreClient(store)
         # One thread keeps the calls in order: a cancelled request's release cannot overtake its reservation.
         self._thread = ThreadPoolExecutor(1, "leases")
         self._held: dict[str, int] = {}  # Bytes, by key.

@@ -9,7 +9,7 @@ from google.protobuf.empty_pb2 import Empty
 
 from baton.errors import BatonError
 from baton.router.policy import Load, Role
-from baton_protos.transport import INTERNAL_OPTIONS
+from baton_protos.transport import INTERNAL_OPTIONS, credentials
 from baton_protos.v1.inference_pb2 import WorkerStatus
 from baton_protos.v1.worker_pb2 import Command, Job, Progress, WorkerDescription
 from baton_protos.v1.worker_pb2_grpc import WorkerStub
@@ -53,7 +53,8 @@ class _Mailbox:
 
 
 class WorkerLink:
-    def __init__(self, id: str, role: Role, address: str) -> None:
+    def __init__(self, id: str, role: Role, address: str, key: str | None) -> None:
+        self._credentials = credentials(key)
         self.load = Load(id, role)
         self.description = WorkerDescription(status=WorkerStatus(id=id, role=role, state="loading", detail="starting"))
         self._channel = grpc.aio.insecure_channel(address, INTERNAL_OPTIONS)
@@ -66,7 +67,7 @@ class WorkerLink:
     async def refresh(self) -> None:
         now = asyncio.get_running_loop().time
         try:
-            self.description = await self._stub.Describe(Empty(), timeout=_DESCRIBE_SECONDS)
+            self.description = await self._stub.Describe(Empty(), timeout=_DESCRIBE_SECONDS, metadata=self._credentials)
             self._heard = now()
         except grpc.aio.AioRpcError as error:
             # Importing a framework can hold a loading worker's GIL for a long time.
@@ -110,7 +111,7 @@ class WorkerLink:
             while True:
                 yield await commands.get()
 
-        call = self._stub.Session(outgoing())
+        call = self._stub.Session(outgoing(), metadata=self._credentials)
         try:
             async for report in call:
                 for progress in report.progress:

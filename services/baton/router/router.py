@@ -9,12 +9,15 @@ from typing import NamedTuple
 
 from baton.errors import unavailable
 from baton.router.admission import Admission
+from baton.router.config import RouterConfig
 from baton.router.leases import Leases
 from baton.router.link import WorkerLink, WorkerLostError
+from baton.router.order import Order, Trace, Tracer
 from baton.router.policy import Disaggregate, Load, Role, choose_prefiller
 from baton_protos.v1.inference_pb2 import ClusterStatus, Route
 from baton_protos.v1.snapshot_pb2 import Sampler
 from baton_protos.v1.worker_pb2 import Job, Progress
+from baton_store.access import StoreAccess
 from baton_store.errors import StoreError, StoreFullError
 
 log = logging.getLogger(__name__)
@@ -35,14 +38,20 @@ class WorkerAddress(NamedTuple):
 class Router:
     """Lives in one event loop, from construction until `aclose`."""
 
-    def __init__(self, workers: Sequence[WorkerAddress], store: str, mode: Disaggregate, max_queue: int) -> None:
+    def __init__(
+        self,
+        workers: Sequence[WorkerAddress],
+        store: StoreAccess,
+        config: RouterConfig,
+        tracer: Tracer = lambda order: Trace(),
+    ) -> None:
         self.max_context = 0  # That every worker holds; 0 until they have all loaded.
         self.ready = False
         self.on_readiness: list[Callable[[], Awaitable[None]]] = []
-        self._mode = mode
-        self._links = {worker.id: WorkerLink(*worker) for worker in workers}
+        self._mode, self._key, self._tracer = config.disaggregate, store.key, tracer
+        self._links = {worker.id: WorkerLink(*worker, self._key) for worker in workers}
         self._loads = [link.load for link in self._links.values()]  # Shared with the queue, so changed in place.
-        self._admission = Admission(self._loads, max_queue)
+        self._admission = Admission(self._loads, config.max_queue)
         self._leases = Leases(store)
         self._watching = asyncio.create_task(self._watch())
 
@@ -53,7 +62,7 @@ class Router:
 
     async def set_workers(self, workers: Sequence[WorkerAddress]) -> None:
         """Follows the cluster as machines join and leave."""
-        links = {worker.id: self._links.get(worker.id) or WorkerLink(*worker) for worker in workers}
+        links = {worker.id: self._links.get(worker.id) or WorkerLink(*worker, self._key) for worker in workers}
         gone, self._links = [link for id, link in self._links.items() if id not in links], links
         self._loads[:] = [link.load for link in links.values()]
         await asyncio.gather(*(link.close("it has left the cluster") for link in gone))
@@ -68,8 +77,9 @@ class Router:
             store=store,
         )
 
-    async def run(self, prompt: Sequence[int], sampler: Sampler, route: Route) -> AsyncGenerator[Progress, None]:
+    async def run(self, order: Order, route: Route) -> AsyncGenerator[Progress, None]:
         """The request's tokens, up to a report that ends in STOP or LENGTH. Fills in `route` on the way."""
+        prompt, sampler = order.prompt, order.sampler
         tokens = list(prompt)
         for attempt in range(1, MAX_ATTEMPTS + 1):
             try:

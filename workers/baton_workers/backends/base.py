@@ -24,6 +24,7 @@ def host_budget(config: EngineConfig) -> int:
 
 class LoadedModel:
     has_kernels = False
+    shares_pages = True
 
     def __init__(
         self,
@@ -35,7 +36,7 @@ class LoadedModel:
         place_quantised: PlaceQuantised | None = None,
     ) -> None:
         self.model, tensors, self.speculation = config.open()
-        self.mixed_weights = config.mixed_weights
+        self.folder, self.mixed_weights = config.folder, config.mixed_weights
         self.vocab_size = self.model.vocab_size
         self.schema: Schema = self.model.schema(config.dtype)
         prefill_tokens = config.prefill_tokens or prefill_tokens

@@ -23,6 +23,7 @@ class Capacity:
     page_tokens: int
     max_context: int
     prefill_tokens: int  # A step.
+    spare_slots: int = 0  # Numbered after the others. They hold checkpoints' slot state, and never run in a step.
 
     @property
     def positions(self) -> int:

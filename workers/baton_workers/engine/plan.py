@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -30,11 +31,21 @@ class PageGrant(NamedTuple):
     page: int
 
 
+class Copy(NamedTuple):
+    source: int
+    target: int
+
+
 class Row(NamedTuple):
     slot: int
     tokens: int  # To feed: a chunk of the prompt, or the pending token and its drafts.
     samples: bool = True  # False for a chunk that does not end the prompt.
     logprobs: int | None = None
+    # uint32 [sampled token, ⌈vocab / 32⌉]: bit t % 32 of word t // 32 allows token t. One for a chunk that samples,
+    # and one for each token of a decoded row. No other step that samples for this slot is unfinished.
+    masks: np.ndarray | None = None
+    # For a chunk: score the known token that follows each of its own, with this many alternatives.
+    prompt_logprobs: int | None = None
 
 
 @dataclass(frozen=True)
@@ -46,11 +57,18 @@ class Plan:
     prefills: Sequence[Row] = ()
     drafts: int = 0  # The most that a row verifies, and how many every row that samples gets for the next step.
 
+    # These take effect before the rest, one after another, on what earlier steps left.
+    vacated: Sequence[int] = ()  # Spare slots that nothing will read again before a copy fills them.
+    slot_copies: Sequence[Copy] = ()  # Of slot state alone, from a request's slot to a spare one or back.
+    page_copies: Sequence[Copy] = ()
+
 
 class Emitted(NamedTuple):
     tokens: list[int]  # The accepted drafts, then one more. -1 where nothing could be sampled.
     logprobs: Sequence[TokenLogprobs] = ()
     drafted: int = 0
+    next_drafts: Sequence[int] = ()  # For a row with masks: the drafts that its next step may verify.
+    prompt_logprobs: Sequence[TokenLogprobs] = ()  # One for each token of the chunk that a known token follows.
 
 
 class Outcome(NamedTuple):
@@ -74,12 +92,16 @@ class Runner(Protocol):
     speculation: Speculation
     mixed_weights: bool  # Whether it takes snapshots with other fingerprints.
     has_kernels: bool  # Whether it runs kernels of its own, rather than plain operators alone.
+    # Whether several requests can read one page. If not, a slot copy freezes the whole of a request's state, only for
+    # `read`: no plan copies a page, or a slot back.
+    shares_pages: bool
+    folder: Path  # Of the checkpoint.
     asynchronous: bool  # Whether `submit` returns while the device is still at work.
 
     def submit(self, plan: Plan) -> Callable[[], Outcome]:
         """Queues a step behind the earlier ones. Calling the result waits for it."""
 
-    # Any thread may call the rest, for a place that no unfinished step uses. Rows are in the wire layout.
+    # Any thread may call the rest, for rows that no unfinished step writes. Rows are in the wire layout.
 
     def read(self, spec: StateSpec, place: Place, span: range) -> np.ndarray: ...
 
