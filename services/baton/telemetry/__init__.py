@@ -1,0 +1,63 @@
+"""A gateway's metrics and spans."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import asynccontextmanager
+
+from prometheus_client import Metric, generate_latest
+
+from baton.router.order import Order, Trace
+from baton.telemetry.gauges import cluster_metrics
+from baton.telemetry.ray_export import exporting_to_ray
+from baton.telemetry.requests import MeteredTrace, RequestMetrics
+from baton.telemetry.tracing import open_tracing
+from baton_protos.v1.inference_pb2 import ClusterStatus
+
+log = logging.getLogger(__name__)
+
+_STATUS_SECONDS = 1.0
+
+
+class Telemetry:
+    """Give `trace` to the router and `text` to the HTTP port, and serve inside `watching`."""
+
+    def __init__(self) -> None:
+        self._requests = RequestMetrics()
+        self._cluster = ClusterStatus()
+        self._tracing = open_tracing()
+
+    def trace(self, order: Order) -> Trace:
+        if self._tracing:
+            return self._tracing.trace(order, self._requests)
+        return MeteredTrace(order, self._requests)
+
+    def collect(self) -> Iterator[Metric]:
+        """Safe from any thread. It waits for nothing, so a scrape gets its answer when workers give none."""
+        yield from self._requests.collect()
+        yield from cluster_metrics(self._cluster)
+
+    def text(self) -> str:
+        """In Prometheus's text format."""
+        return generate_latest(self).decode()
+
+    @asynccontextmanager
+    async def watching(self, status: Callable[[], Awaitable[ClusterStatus]]) -> AsyncIterator[None]:
+        """Keeps the gauges fresh. If this process is in a Ray cluster, everything goes to Ray's exporter too."""
+        polling = asyncio.create_task(self._poll(status))
+        try:
+            with exporting_to_ray(self.collect):
+                yield
+        finally:
+            polling.cancel()
+            if self._tracing:
+                await asyncio.to_thread(self._tracing.close)
+
+    async def _poll(self, status: Callable[[], Awaitable[ClusterStatus]]) -> None:
+        while True:
+            try:
+                self._cluster = await status()
+            except Exception:
+                log.exception("the cluster's gauges could not be read")
+                self._cluster = ClusterStatus()  # Old values would pass for current ones.
+            await asyncio.sleep(_STATUS_SECONDS)
