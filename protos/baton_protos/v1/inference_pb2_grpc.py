@@ -39,6 +39,26 @@ class InferenceStub:
                 request_serializer=baton__protos_dot_v1_dot_inference__pb2.GenerateRequest.SerializeToString,
                 response_deserializer=baton__protos_dot_v1_dot_inference__pb2.GenerateResponse.FromString,
                 _registered_method=True)
+        self.Complete = channel.unary_unary(
+                '/baton.v1.Inference/Complete',
+                request_serializer=baton__protos_dot_v1_dot_inference__pb2.GenerateRequest.SerializeToString,
+                response_deserializer=baton__protos_dot_v1_dot_inference__pb2.CompleteResponse.FromString,
+                _registered_method=True)
+        self.Tokenize = channel.unary_unary(
+                '/baton.v1.Inference/Tokenize',
+                request_serializer=baton__protos_dot_v1_dot_inference__pb2.TokenizeRequest.SerializeToString,
+                response_deserializer=baton__protos_dot_v1_dot_inference__pb2.Tokens.FromString,
+                _registered_method=True)
+        self.Detokenize = channel.unary_unary(
+                '/baton.v1.Inference/Detokenize',
+                request_serializer=baton__protos_dot_v1_dot_inference__pb2.Tokens.SerializeToString,
+                response_deserializer=baton__protos_dot_v1_dot_inference__pb2.DetokenizeResponse.FromString,
+                _registered_method=True)
+        self.DescribeModel = channel.unary_unary(
+                '/baton.v1.Inference/DescribeModel',
+                request_serializer=baton__protos_dot_v1_dot_inference__pb2.DescribeModelRequest.SerializeToString,
+                response_deserializer=baton__protos_dot_v1_dot_inference__pb2.ModelDescription.FromString,
+                _registered_method=True)
 
 
 class InferenceServicer:
@@ -51,6 +71,32 @@ class InferenceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Complete(self, request, context):
+        """The same, unstreamed.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Tokenize(self, request, context):
+        """The prompt that the model would read.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Detokenize(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DescribeModel(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_InferenceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -58,6 +104,26 @@ def add_InferenceServicer_to_server(servicer, server):
                     servicer.Generate,
                     request_deserializer=baton__protos_dot_v1_dot_inference__pb2.GenerateRequest.FromString,
                     response_serializer=baton__protos_dot_v1_dot_inference__pb2.GenerateResponse.SerializeToString,
+            ),
+            'Complete': grpc.unary_unary_rpc_method_handler(
+                    servicer.Complete,
+                    request_deserializer=baton__protos_dot_v1_dot_inference__pb2.GenerateRequest.FromString,
+                    response_serializer=baton__protos_dot_v1_dot_inference__pb2.CompleteResponse.SerializeToString,
+            ),
+            'Tokenize': grpc.unary_unary_rpc_method_handler(
+                    servicer.Tokenize,
+                    request_deserializer=baton__protos_dot_v1_dot_inference__pb2.TokenizeRequest.FromString,
+                    response_serializer=baton__protos_dot_v1_dot_inference__pb2.Tokens.SerializeToString,
+            ),
+            'Detokenize': grpc.unary_unary_rpc_method_handler(
+                    servicer.Detokenize,
+                    request_deserializer=baton__protos_dot_v1_dot_inference__pb2.Tokens.FromString,
+                    response_serializer=baton__protos_dot_v1_dot_inference__pb2.DetokenizeResponse.SerializeToString,
+            ),
+            'DescribeModel': grpc.unary_unary_rpc_method_handler(
+                    servicer.DescribeModel,
+                    request_deserializer=baton__protos_dot_v1_dot_inference__pb2.DescribeModelRequest.FromString,
+                    response_serializer=baton__protos_dot_v1_dot_inference__pb2.ModelDescription.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -87,6 +153,114 @@ class Inference:
             '/baton.v1.Inference/Generate',
             baton__protos_dot_v1_dot_inference__pb2.GenerateRequest.SerializeToString,
             baton__protos_dot_v1_dot_inference__pb2.GenerateResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Complete(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/baton.v1.Inference/Complete',
+            baton__protos_dot_v1_dot_inference__pb2.GenerateRequest.SerializeToString,
+            baton__protos_dot_v1_dot_inference__pb2.CompleteResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Tokenize(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/baton.v1.Inference/Tokenize',
+            baton__protos_dot_v1_dot_inference__pb2.TokenizeRequest.SerializeToString,
+            baton__protos_dot_v1_dot_inference__pb2.Tokens.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Detokenize(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/baton.v1.Inference/Detokenize',
+            baton__protos_dot_v1_dot_inference__pb2.Tokens.SerializeToString,
+            baton__protos_dot_v1_dot_inference__pb2.DetokenizeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DescribeModel(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/baton.v1.Inference/DescribeModel',
+            baton__protos_dot_v1_dot_inference__pb2.DescribeModelRequest.SerializeToString,
+            baton__protos_dot_v1_dot_inference__pb2.ModelDescription.FromString,
             options,
             channel_credentials,
             insecure,
@@ -129,7 +303,7 @@ class ClusterServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Drain(self, request, context):
-        """Moves a worker's requests to others, and answers once it has none. It takes no more.
+        """Moves a worker's requests to others, and answers once it has none. It takes no more. An admin call.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

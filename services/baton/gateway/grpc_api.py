@@ -9,6 +9,7 @@ from grpc_reflection.v1alpha import reflection
 
 from baton.errors import BatonError
 from baton.gateway.core import MAX_REQUEST_BYTES, Gateway
+from baton.gateway.responses import Answers
 from baton_protos.transport import EXCLUSIVE_PORT, join_address
 from baton_protos.v1 import inference_pb2, inference_pb2_grpc
 from baton_protos.v1.inference_pb2 import ClusterStatus, GenerateRequest, GenerateResponse, StatusRequest
@@ -37,6 +38,27 @@ class _Services(inference_pb2_grpc.InferenceServicer, inference_pb2_grpc.Cluster
                     await context.write(response)
         except BatonError as error:
             await context.abort(error.code, error.message[:2000])  # Clients refuse large trailers.
+
+    async def Complete(
+        self, request: GenerateRequest, context: grpc.aio.ServicerContext
+    ) -> inference_pb2.CompleteResponse:
+        answers = Answers()
+        try:
+            async with aclosing(self._gateway.generate(request)) as responses:
+                async for response in responses:
+                    answers.add(response)
+        except BatonError as error:
+            await context.abort(error.code, error.message[:2000])
+        return inference_pb2.CompleteResponse(answers=answers.finish())
+
+    async def Drain(
+        self, request: inference_pb2.DrainRequest, context: grpc.aio.ServicerContext
+    ) -> inference_pb2.DrainResponse:
+        try:
+            await self._gateway.router.drain(request.worker_id)
+        except BatonError as error:
+            await context.abort(error.code, error.message[:2000])
+        return inference_pb2.DrainResponse()
 
     async def Status(self, request: StatusRequest, context: grpc.aio.ServicerContext) -> ClusterStatus:
         return await self._gateway.status()
