@@ -1,26 +1,74 @@
 """`baton status`"""
 
 import json
-from typing import Annotated, Any
+import time
+from contextlib import suppress
+from typing import Annotated, Any, NamedTuple
 
 from google.protobuf.message import Message
-from rich.console import Console
-from rich.table import Table
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.table import Column, Table
 
 from baton.cli.options import Server, option
 from baton.cli.terminal import human_bytes
 from baton.client import DEFAULT_SERVER, Client
-from baton_protos.v1.inference_pb2 import ClusterStatus
+from baton.errors import BatonError
+from baton_protos.v1.inference_pb2 import ClusterStatus, StoreStatus, WorkerStatus
+
+_WATCH_SECONDS = 1.0
 
 
-def status(server: Server = DEFAULT_SERVER, as_json: Annotated[bool, option("json", "Print JSON.")] = False) -> None:
+class _Reading(NamedTuple):
+    cluster: ClusterStatus
+    at: float
+
+
+def status(
+    server: Server = DEFAULT_SERVER,
+    as_json: Annotated[bool, option("json", "Print JSON; with --watch, one line a second.")] = False,
+    watch: Annotated[bool, option("watch", "Keep the view up to date, until Ctrl-C.")] = False,
+) -> None:
     """Show a running server's workers, queue and store."""
+    console = Console(markup=False, highlight=False, emoji=False)
+    if not console.is_terminal:
+        console.width = 1000  # A pipe has no edge to wrap at.
     with Client(server) as client:
-        cluster = client.status()
-    if as_json:
-        print(json.dumps(_plain(cluster), indent=2))
-    else:
-        _show(cluster)
+        first = _read(client)
+        if watch:
+            with suppress(KeyboardInterrupt, BrokenPipeError):
+                _watch(client, first, console, as_json)
+        elif as_json:
+            print(json.dumps(_plain(first.cluster), indent=2))
+        else:
+            console.print(_view(first))
+
+
+def _read(client: Client) -> _Reading:
+    return _Reading(client.status(), time.monotonic())
+
+
+def _watch(client: Client, now: _Reading, console: Console, as_json: bool) -> None:
+    """A server that stops answering is shown as that, and asked again: it may only be restarting."""
+    before, trouble = now, ""
+    live = Live(console=console, auto_refresh=False)
+    try:
+        while True:
+            view = trouble or _view(now, before)
+            if as_json:
+                print(json.dumps({"error": trouble} if trouble else _plain(now.cluster)), flush=True)
+            elif console.is_terminal:
+                live.start()
+                live.update(view, refresh=True)
+            else:
+                console.print(view, "")
+            time.sleep(_WATCH_SECONDS)
+            try:
+                before, now, trouble = now, _read(client), ""
+            except BatonError as error:
+                trouble = str(error)
+    finally:
+        live.stop()
 
 
 def _plain(message: Message) -> dict[str, Any]:
@@ -29,37 +77,61 @@ def _plain(message: Message) -> dict[str, Any]:
     for field in message.DESCRIPTOR.fields:
         value = getattr(message, field.name)
         if field.is_repeated:
-            value = [_plain(item) for item in value]
+            value = [_plain(item) if field.message_type else item for item in value]
         elif field.message_type:
             value = _plain(value) if message.HasField(field.name) else None
         values[field.name] = value
     return values
 
 
-def _show(cluster: ClusterStatus) -> None:
-    table = Table(
-        "worker", "device", "pid", "state", "requests", "slots", "pages", "tokens out", box=None, pad_edge=False
-    )
-    for worker in cluster.workers:
-        table.add_row(
-            worker.id,
-            worker.device,
-            str(worker.pid),
-            f"{worker.state}: {worker.detail}" if worker.detail else worker.state,
-            str(worker.active_requests),
-            f"{worker.used_slots}/{worker.total_slots}",
-            f"{worker.used_pages}/{worker.total_pages}",
-            str(worker.generated_tokens),
-        )
-    store, console = cluster.store, Console(markup=False, highlight=False, emoji=False)
+def _view(now: _Reading, before: _Reading | None = None) -> RenderableType:
+    """With an earlier reading, tokens are shown as rates rather than totals."""
+    cluster = now.cluster
     state = f"ready, {cluster.max_context} tokens of context" if cluster.ready else "not ready"
-    print(f"{cluster.model}: {state}, {cluster.queued_requests} queued\n")
-    console.print(table)
+    unit = "/s" if before else ""
+    load = _table("state", "requests", "waiting", "batch", "unread", f"read{unit}", f"written{unit}", "step")
+    room = _table("device", "pid", "slots", "pages", "cached", "preempted", "prefill", "transfer")
+    notes = []
     for worker in cluster.workers:
+        counts = worker.active_requests, worker.waiting_requests, worker.batch_size, worker.unread_tokens
+        step = f"{worker.decode_step_seconds * 1000:.1f} ms" if worker.decode_step_seconds else "-"
+        load.add_row(worker.id, worker.state, *map(str, counts), *_tokens(worker, now, before), step)
+        room.add_row(worker.id, *_room(worker))
+        if worker.detail:
+            notes.append(f"{worker.id} ({worker.state}): {worker.detail}")
         if worker.warning:
-            print(f"warning: {worker.id}: {worker.warning}")
-    if cluster.HasField("store"):
-        room = f"{human_bytes(store.reserved_bytes)} of {human_bytes(store.budget_bytes)}"
-        print(f"\nstore: {room} in {store.leases} leases, catalog in {store.catalog}")
-    else:
-        print("\nstore: not answering")
+            notes.append(f"warning: {worker.id}: {worker.warning}")
+    store = _store(cluster.store) if cluster.HasField("store") else "store: not answering"
+    return Group(f"{cluster.model}: {state}, {cluster.queued_requests} queued", "", load, "", room, "", *notes, store)
+
+
+def _table(*headers: str) -> Table:
+    return Table(Column("worker", no_wrap=True), *headers, box=None, pad_edge=False, collapse_padding=True)
+
+
+def _tokens(worker: WorkerStatus, now: _Reading, before: _Reading | None) -> list[str]:
+    fields = "prefilled_tokens", "generated_tokens"
+    if not before:
+        return [str(getattr(worker, field)) for field in fields]
+    earlier = next((other for other in before.cluster.workers if other.id == worker.id), None)
+    if before is now or not (earlier and earlier.total_slots and worker.total_slots):  # No slots: it gave no numbers.
+        return ["-", "-"]
+    return [f"{(getattr(worker, field) - getattr(earlier, field)) / (now.at - before.at):.0f}" for field in fields]
+
+
+def _room(worker: WorkerStatus) -> list[str]:
+    return [
+        worker.device,
+        str(worker.pid),
+        f"{worker.used_slots}/{worker.total_slots}",
+        f"{worker.used_pages}/{worker.total_pages}",
+        f"{worker.cached_prefixes} in {worker.cached_pages} pages",
+        str(worker.preemptions),
+        f"{worker.prefill_tokens_per_second:.0f}/s" if worker.prefill_tokens_per_second else "-",
+        f"{human_bytes(worker.transfer_bytes_per_second)}/s" if worker.transfer_bytes_per_second else "-",
+    ]
+
+
+def _store(store: StoreStatus) -> str:
+    room = f"{human_bytes(store.reserved_bytes)} of {human_bytes(store.budget_bytes)}"
+    return f"store: {room} in {store.leases} leases, catalog in {store.catalog}"

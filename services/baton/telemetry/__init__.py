@@ -1,26 +1,31 @@
-"""A gateway's metrics and spans."""
+"""Metrics and spans. docs/operations.md lists them."""
 
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, closing
 
 from prometheus_client import Metric, generate_latest
 
 from baton.router.order import Order, Trace
-from baton.telemetry.gauges import cluster_metrics
-from baton.telemetry.ray_export import exporting_to_ray
+from baton.telemetry.gauges import cluster_metrics, worker_metrics
+from baton.telemetry.ray_export import RayExport
 from baton.telemetry.requests import MeteredTrace, RequestMetrics
 from baton.telemetry.tracing import open_tracing
-from baton_protos.v1.inference_pb2 import ClusterStatus
+from baton_protos.v1.inference_pb2 import ClusterStatus, WorkerStatus
 
 log = logging.getLogger(__name__)
 
 _STATUS_SECONDS = 1.0
 
 
+def export_worker(status: Callable[[], WorkerStatus]) -> RayExport:
+    """For a worker's actor: its metrics go to Ray's exporter until the result is closed or the process ends."""
+    return RayExport(lambda: worker_metrics([status()]))
+
+
 class Telemetry:
-    """Give `trace` to the router and `text` to the HTTP port, and serve inside `watching`."""
+    """For a gateway. Give `trace` to the router and `text` to the HTTP port, and serve inside `watching`."""
 
     def __init__(self) -> None:
         self._requests = RequestMetrics()
@@ -34,8 +39,8 @@ class Telemetry:
 
     def collect(self) -> Iterator[Metric]:
         """Safe from any thread. It waits for nothing, so a scrape gets its answer when workers give none."""
-        yield from self._requests.collect()
-        yield from cluster_metrics(self._cluster)
+        yield from self._own_metrics()
+        yield from worker_metrics(self._cluster.workers)
 
     def text(self) -> str:
         """In Prometheus's text format."""
@@ -43,15 +48,19 @@ class Telemetry:
 
     @asynccontextmanager
     async def watching(self, status: Callable[[], Awaitable[ClusterStatus]]) -> AsyncIterator[None]:
-        """Keeps the gauges fresh. If this process is in a Ray cluster, everything goes to Ray's exporter too."""
+        """Keeps the gauges fresh. If this process is in a Ray cluster, the gateway's metrics go to Ray's exporter too."""
         polling = asyncio.create_task(self._poll(status))
         try:
-            with exporting_to_ray(self.collect):
+            with closing(RayExport(self._own_metrics)):
                 yield
         finally:
             polling.cancel()
             if self._tracing:
                 await asyncio.to_thread(self._tracing.close)
+
+    def _own_metrics(self) -> Iterator[Metric]:
+        yield from self._requests.collect()
+        yield from cluster_metrics(self._cluster)
 
     async def _poll(self, status: Callable[[], Awaitable[ClusterStatus]]) -> None:
         while True:

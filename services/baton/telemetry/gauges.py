@@ -1,15 +1,15 @@
 """Metrics of the workers and the store, read off a ClusterStatus.
 
-Every gateway sees the same workers and store, and reports them, so that they stay in sight while any gateway lives.
-A query therefore takes `max by (worker)` before it adds them up.
+Every gateway's /metrics shows the same workers and store, so that they stay in sight while any gateway lives. A query
+therefore takes `max by (worker)` before it adds them up. To Ray's exporter each worker reports itself, once.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
-from baton_protos.v1.inference_pb2 import ClusterStatus
+from baton_protos.v1.inference_pb2 import ClusterStatus, WorkerStatus
 
 _WORKER_LABELS = ["worker", "role", "backend"]
 _WORKER_STATES = ("loading", "ready", "draining", "drained", "stalled", "failed")
@@ -46,15 +46,14 @@ _STORE_GAUGES = {
 def cluster_metrics(cluster: ClusterStatus) -> Iterator[Metric]:
     yield GaugeMetricFamily("baton_ready", "1 if this gateway can serve.", cluster.ready)
     yield GaugeMetricFamily("baton_queued_requests", "Requests in this gateway's queue.", cluster.queued_requests)
-    yield from _worker_metrics(cluster)
     yield GaugeMetricFamily("baton_store_up", "1 if the store answers.", cluster.HasField("store"))
     if cluster.HasField("store"):
         for field, help in _STORE_GAUGES.items():
             yield GaugeMetricFamily(f"baton_store_{field}", help, getattr(cluster.store, field))
 
 
-def _worker_metrics(cluster: ClusterStatus) -> Iterator[Metric]:
-    workers = [([worker.id, worker.role, worker.backend], worker) for worker in cluster.workers]
+def worker_metrics(statuses: Iterable[WorkerStatus]) -> Iterator[Metric]:
+    workers = [([worker.id, worker.role, worker.backend], worker) for worker in statuses]
     states = GaugeMetricFamily("baton_worker_state", "1 for the state it is in.", labels=[*_WORKER_LABELS, "state"])
     plain = GaugeMetricFamily(
         "baton_worker_kernels_failed", "1 if its kernels failed their check and are not used.", labels=_WORKER_LABELS

@@ -6,8 +6,7 @@ here and another in the agent, and would guess its sum; Ray's counter cannot sta
 
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from prometheus_client import Metric
@@ -16,37 +15,35 @@ _COPY_SECONDS = 2.0  # Well within Ray's reporting interval: its agent forgets a
 _STOP_SECONDS = 2.0
 
 
-@contextmanager
-def exporting_to_ray(collect: Callable[[], Iterable[Metric]]) -> Iterator[None]:
-    """In a thread of its own, so that nothing that Ray does can hold up a token."""
-    stop = threading.Event()
+class RayExport:
+    """In a thread of its own, so that nothing that Ray does can hold up a token. Outside Ray it does nothing."""
 
-    def run() -> None:
-        gauges: dict[str, Any] = {}
-        while not stop.wait(_COPY_SECONDS):
+    def __init__(self, collect: Callable[[], Iterable[Metric]]) -> None:
+        self._collect, self._stop = collect, threading.Event()
+        self._gauges: dict[str, Any] = {}
+        self._thread = threading.Thread(target=self._run, name="ray-metrics", daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        self._stop.set()
+        self._thread.join(_STOP_SECONDS)
+
+    def _run(self) -> None:
+        while not self._stop.wait(_COPY_SECONDS):
             if _is_in_ray():
-                _copy(collect(), gauges)
+                self._copy()
 
-    thread = threading.Thread(target=run, name="ray-metrics", daemon=True)
-    thread.start()
-    try:
-        yield
-    finally:
-        stop.set()
-        thread.join(_STOP_SECONDS)
+    def _copy(self) -> None:
+        from ray.util.metrics import Gauge
+
+        for family in self._collect():
+            for sample in family.samples:
+                if sample.name not in self._gauges:
+                    self._gauges[sample.name] = Gauge(sample.name, family.documentation, tuple(sample.labels))
+                self._gauges[sample.name].set(float(sample.value), sample.labels)
 
 
 def _is_in_ray() -> bool:
     """Without importing Ray, which reads its settings on import. Another thread may be halfway through that."""
     is_initialized = getattr(sys.modules.get("ray"), "is_initialized", None)
     return bool(is_initialized and is_initialized())
-
-
-def _copy(families: Iterable[Metric], gauges: dict[str, Any]) -> None:
-    from ray.util.metrics import Gauge
-
-    for family in families:
-        for sample in family.samples:
-            if sample.name not in gauges:
-                gauges[sample.name] = Gauge(sample.name, family.documentation, tuple(sample.labels))
-            gauges[sample.name].set(float(sample.value), sample.labels)
