@@ -22,7 +22,22 @@ INTERNAL_OPTIONS = (
     ("grpc.max_reconnect_backoff_ms", 1000),
 )
 
+SILENCE_SECONDS = 2
+
+# For a client that must soon notice a peer that is paused or cut off. gRPC answers pings outside Python, so a peer that
+# is merely busy passes.
+WATCHFUL_OPTIONS = (
+    ("grpc.keepalive_time_ms", 500),
+    ("grpc.keepalive_timeout_ms", SILENCE_SECONDS * 1000),
+    ("grpc.http2.ping_timeout_ms", SILENCE_SECONDS * 1000),
+    ("grpc.http2.max_pings_without_data", 0),
+    ("grpc.min_reconnect_backoff_ms", SILENCE_SECONDS * 1000),  # Despite its name, the time allowed for connecting.
+    ("grpc.initial_reconnect_backoff_ms", 100),
+)
+_ANY_PINGS = ("grpc.http2.max_ping_strikes", 0)
+
 _KEY_HEADER = "baton-cluster-key"
+_HEALTH_CHECK = "/grpc.health.v1.Health/Check"  # Not Watch, which would let anybody hold a stream open.
 
 
 def join_address(host: str, port: int) -> str:
@@ -40,7 +55,7 @@ class _KeyCheck(grpc.ServerInterceptor):
 
     def intercept_service(self, continuation: Callable[..., Any], handler_call_details: Any) -> Any:
         given = dict(handler_call_details.invocation_metadata).get(_KEY_HEADER, "")
-        if hmac.compare_digest(given.encode(), self._key):
+        if handler_call_details.method == _HEALTH_CHECK or hmac.compare_digest(given.encode(), self._key):
             return continuation(handler_call_details)
         # As a stream, so that it is refused before any message is read.
         return grpc.stream_stream_rpc_method_handler(_refuse)
@@ -53,5 +68,5 @@ def _refuse(requests: object, context: grpc.ServicerContext) -> Any:
 def internal_server(host: str, threads: int, key: str | None = None, port: int = 0) -> tuple[grpc.Server, str]:
     """A server, not yet started, and its address. Port 0 is any free one. Raises RuntimeError if it cannot listen."""
     checks = [_KeyCheck(key)] if key else []
-    server = grpc.server(ThreadPoolExecutor(threads), options=INTERNAL_OPTIONS, interceptors=checks)
+    server = grpc.server(ThreadPoolExecutor(threads), options=(*INTERNAL_OPTIONS, _ANY_PINGS), interceptors=checks)
     return server, join_address(host, server.add_insecure_port(join_address(host, port)))

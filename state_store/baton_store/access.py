@@ -8,3 +8,4 @@ class StoreAccess:
     shards: tuple[str, ...]  # Each HOST:PORT stays the same when its shard restarts.
     replicas: int = 1  # Shards that hold each snapshot.
     key: str | None = field(default=None, repr=False)  # The cluster's, which workers ask for too.
+    shared_memory: bool = True  # With shards on the same host. False sends every blob through gRPC.

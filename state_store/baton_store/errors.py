@@ -19,10 +19,20 @@ class SnapshotError(StoreError):
     """A snapshot is damaged, or belongs to other weights."""
 
 
+class RefusedError(StoreError):
+    """The call is malformed, or past a limit."""
+
+
+class UnreachableError(StoreError):
+    """A shard does not answer."""
+
+
 # How each error crosses gRPC.
 STATUS_CODES: dict[type[StoreError], grpc.StatusCode] = {
     StoreFullError: grpc.StatusCode.RESOURCE_EXHAUSTED,
     MissingError: grpc.StatusCode.NOT_FOUND,
     SnapshotError: grpc.StatusCode.DATA_LOSS,
-    StoreError: grpc.StatusCode.UNAVAILABLE,
+    RefusedError: grpc.StatusCode.INVALID_ARGUMENT,
+    UnreachableError: grpc.StatusCode.UNAVAILABLE,
+    StoreError: grpc.StatusCode.UNKNOWN,
 }

@@ -103,7 +103,7 @@ def test_an_older_snapshot_saves_part_of_the_work(hybrid, pair):
 
 
 def flip_a_bit(manifest, store_server):
-    blobs, digest = store_server._blobs._data, manifest.blobs[-1].digest
+    blobs, digest = store_server._shard._memory.blobs, manifest.blobs[-1].digest
     blobs[digest] = bytes([blobs[digest][0] ^ 1]) + blobs[digest][1:]
 
 

@@ -1,9 +1,7 @@
 import pytest
-from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 
+from baton_store.client import Found, Prefix
 from baton_store.errors import MissingError, SnapshotError, StoreError, StoreFullError
-from baton_store.server.blobs import Blobs
 from baton_store.snapshot.codec import digest_of
 from tests.support.programs import eventually
 
@@ -17,14 +15,14 @@ def test_blobs_come_back_in_the_order_asked(store):
     store.reserve("key", 21 << 20, 60)
     store.put("key", map(blob, contents))
     store.publish("key", b"manifest")
-    assert list(store.get([digest_of(data) for data in reversed(contents)])) == contents[::-1]
+    assert list(store.get("key", [digest_of(data) for data in reversed(contents)])) == contents[::-1]
     assert store.manifest("key") == b"manifest"
 
     store.release("key")
     with pytest.raises(MissingError, match="no snapshot"):
         store.manifest("key")
     with pytest.raises(MissingError, match="no blob"):
-        list(store.get([digest_of(b"x")]))
+        list(store.get("key", [digest_of(b"x")]))
 
 
 def test_refusals(store):
@@ -40,7 +38,9 @@ def test_refusals(store):
     for key, seconds in (("", 1), ("k" * 257, 1), ("key", float("nan")), ("key", 0)):
         with pytest.raises(StoreError, match="must"):
             store.reserve(key, 1, seconds)
-    assert (store.status().reserved_bytes, store.status().blobs) == (4, 0)
+    assert store.status().reserved_bytes == 4
+    with pytest.raises(MissingError):
+        list(store.get("key", [digest_of(b"1")]))
 
 
 def test_a_lease_that_nobody_renews_is_swept(store):
@@ -53,53 +53,22 @@ def test_a_lease_that_nobody_renews_is_swept(store):
         store.manifest("key")
 
 
-class LeasesAgainstAModel(RuleBasedStateMachine):
-    BUDGET = 20
-    keys = st.sampled_from("abcd")
+def test_a_kept_snapshot_outlives_its_lease_and_lends_its_blobs(store):
+    anchor, first, second = (digest_of(text) for text in (b"anchor", b"first", b"second"))
+    store.reserve("chat/1", 100, 60)
+    store.put("chat/1", [blob(b"page")])
+    store.keep("chat/1", Prefix(anchor, first, 64), b"one", 1.0)
+    store.release("chat/1")
+    assert store.find([first, anchor]) == [Found("chat/1", anchor, first, 64, 7)]
+    assert (store.status().leases, store.status().cache_bytes) == (0, 7)
 
-    def __init__(self):
-        super().__init__()
-        self.now, self.leases = 0, {}  # key: (size, expiry, contents)
-        self.blobs = Blobs(self.BUDGET, lambda: self.now)
+    store.reserve("chat/2", 100, 60)
+    assert store.hold("chat/2", [digest_of(b"more"), digest_of(b"page")]) == [digest_of(b"more")]
+    assert (store.status().reserved_bytes, store.status().cache_bytes) == (100, 3)
+    store.put("chat/2", [blob(b"more")])
+    store.keep("chat/2", Prefix(anchor, second, 70), b"two", 1.0, replaces=first)
+    assert [found.key for found in store.find([anchor])] == ["chat/2"]
+    assert (store.manifest("chat/2"), *store.get("chat/2", [digest_of(b"page")])) == (b"two", b"page")
 
-    @rule(key=keys, size=st.integers(0, 12), seconds=st.integers(1, 3))
-    def reserve(self, key, size, seconds):
-        if key not in self.leases and size + sum(lease[0] for lease in self.leases.values()) > self.BUDGET:
-            with pytest.raises(StoreFullError):
-                self.blobs.reserve(key, size, seconds)
-            return
-        self.blobs.reserve(key, size, seconds)
-        size, _, contents = self.leases.get(key, (size, 0, set()))
-        self.leases[key] = size, self.now + seconds, contents
-
-    @rule(key=keys, data=st.sampled_from([b"1", b"22", b"4444", b"7777777"]))
-    def put(self, key, data):
-        if key not in self.leases:
-            with pytest.raises(MissingError):
-                self.blobs.put(key, *blob(data))
-        elif sum(map(len, self.leases[key][2] | {data})) > self.leases[key][0]:
-            with pytest.raises(StoreFullError):
-                self.blobs.put(key, *blob(data))
-        else:
-            self.blobs.put(key, *blob(data))
-            self.leases[key][2].add(data)
-
-    @rule(key=keys)
-    def release(self, key):
-        self.blobs.release(key)
-        self.leases.pop(key, None)
-
-    @rule()
-    def tick(self):
-        self.now += 1
-        self.blobs.release_expired()
-        self.leases = {key: lease for key, lease in self.leases.items() if lease[1] > self.now}
-
-    @invariant()
-    def holds_exactly_what_live_leases_hold(self):
-        held, status = {data for lease in self.leases.values() for data in lease[2]}, self.blobs.status()
-        assert all(self.blobs.get(digest_of(data)) == data for data in held)
-        assert (status.blobs, status.reserved_bytes) == (len(held), sum(lease[0] for lease in self.leases.values()))
-
-
-TestLeases = LeasesAgainstAModel.TestCase
+    store.drop("chat/2")
+    assert (store.find([anchor]), store.status().cache_bytes) == ([], 0)

@@ -923,6 +923,8 @@ Global___WorkerStatus: _TypeAlias = WorkerStatus  # noqa: Y015
 
 @_typing.final
 class StoreStatus(_message.Message):
+    """Of one shard, or the sums over all the shards that answer."""
+
     DESCRIPTOR: _descriptor.Descriptor
 
     ADDRESS_FIELD_NUMBER: _builtins.int
@@ -931,13 +933,46 @@ class StoreStatus(_message.Message):
     RESERVED_BYTES_FIELD_NUMBER: _builtins.int
     LEASES_FIELD_NUMBER: _builtins.int
     BLOBS_FIELD_NUMBER: _builtins.int
+    CACHE_ENTRIES_FIELD_NUMBER: _builtins.int
+    CACHE_BYTES_FIELD_NUMBER: _builtins.int
+    EVICTIONS_FIELD_NUMBER: _builtins.int
+    DISK_BUDGET_BYTES_FIELD_NUMBER: _builtins.int
+    DISK_BYTES_FIELD_NUMBER: _builtins.int
+    DISK_ENTRIES_FIELD_NUMBER: _builtins.int
+    DISK_ERRORS_FIELD_NUMBER: _builtins.int
+    CATALOG_AWAY_FIELD_NUMBER: _builtins.int
+    ERROR_FIELD_NUMBER: _builtins.int
+    SHARDS_FIELD_NUMBER: _builtins.int
     address: _builtins.str
+    """Of several shards, joined by commas."""
     catalog: _builtins.str
     """"memory" or "redis"."""
     budget_bytes: _builtins.int
     reserved_bytes: _builtins.int
+    """The memory that leases have or may still fill."""
     leases: _builtins.int
     blobs: _builtins.int
+    """That leases hold."""
+    cache_entries: _builtins.int
+    """In memory, on disk or both."""
+    cache_bytes: _builtins.int
+    """The memory that only cache entries hold, which gives way to leases."""
+    evictions: _builtins.int
+    """Entries lost for lack of room, since the shard started."""
+    disk_budget_bytes: _builtins.int
+    """0 with no disk tier."""
+    disk_bytes: _builtins.int
+    disk_entries: _builtins.int
+    disk_errors: _builtins.int
+    """Failed writes and damaged files, since the shard started."""
+    catalog_away: _builtins.bool
+    """Set while Redis does not answer."""
+    error: _builtins.str
+    """Why a shard gave no figures. Empty if it answered."""
+    @_builtins.property
+    def shards(self) -> _containers.RepeatedCompositeFieldContainer[Global___StoreStatus]:
+        """In the sums only: every shard, whether it answered or not."""
+
     def __init__(
         self,
         *,
@@ -947,10 +982,20 @@ class StoreStatus(_message.Message):
         reserved_bytes: _builtins.int = ...,
         leases: _builtins.int = ...,
         blobs: _builtins.int = ...,
+        cache_entries: _builtins.int = ...,
+        cache_bytes: _builtins.int = ...,
+        evictions: _builtins.int = ...,
+        disk_budget_bytes: _builtins.int = ...,
+        disk_bytes: _builtins.int = ...,
+        disk_entries: _builtins.int = ...,
+        disk_errors: _builtins.int = ...,
+        catalog_away: _builtins.bool = ...,
+        error: _builtins.str = ...,
+        shards: _abc.Iterable[Global___StoreStatus] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "blobs", b"blobs", "budget_bytes", b"budget_bytes", "catalog", b"catalog", "leases", b"leases", "reserved_bytes", b"reserved_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "blobs", b"blobs", "budget_bytes", b"budget_bytes", "cache_bytes", b"cache_bytes", "cache_entries", b"cache_entries", "catalog", b"catalog", "catalog_away", b"catalog_away", "disk_budget_bytes", b"disk_budget_bytes", "disk_bytes", b"disk_bytes", "disk_entries", b"disk_entries", "disk_errors", b"disk_errors", "error", b"error", "evictions", b"evictions", "leases", b"leases", "reserved_bytes", b"reserved_bytes", "shards", b"shards"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

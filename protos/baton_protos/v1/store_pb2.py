@@ -23,29 +23,40 @@ _sym_db = _symbol_database.Default()
 
 
 from baton_protos.v1 import inference_pb2 as baton__protos_dot_v1_dot_inference__pb2
-from baton_protos.v1 import snapshot_pb2 as baton__protos_dot_v1_dot_snapshot__pb2
 from google.protobuf import empty_pb2 as google_dot_protobuf_dot_empty__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1b\x62\x61ton_protos/v1/store.proto\x12\x08\x62\x61ton.v1\x1a\x1f\x62\x61ton_protos/v1/inference.proto\x1a\x1e\x62\x61ton_protos/v1/snapshot.proto\x1a\x1bgoogle/protobuf/empty.proto\"?\n\x0bReservation\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x12\n\nsize_bytes\x18\x02 \x01(\x04\x12\x0f\n\x07seconds\x18\x03 \x01(\x01\"\x17\n\x08StoreKey\x12\x0b\n\x03key\x18\x01 \x01(\t\"4\n\x07PutBlob\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x0e\n\x06\x64igest\x18\x02 \x01(\x0c\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\"\x1a\n\x07\x44igests\x12\x0f\n\x07\x64igests\x18\x01 \x03(\x0c\"\x18\n\x08\x42lobData\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\"3\n\x0bPublication\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x17\n\x0fmanifest_digest\x18\x02 \x01(\x0c\x32\x8c\x03\n\nStateStore\x12\x38\n\x07Reserve\x12\x15.baton.v1.Reservation\x1a\x16.google.protobuf.Empty\x12\x35\n\x07Release\x12\x12.baton.v1.StoreKey\x1a\x16.google.protobuf.Empty\x12\x32\n\x03Put\x12\x11.baton.v1.PutBlob\x1a\x16.google.protobuf.Empty(\x01\x12.\n\x03Get\x12\x11.baton.v1.Digests\x1a\x12.baton.v1.BlobData0\x01\x12\x38\n\x07Publish\x12\x15.baton.v1.Publication\x1a\x16.google.protobuf.Empty\x12\x34\n\x06Lookup\x12\x12.baton.v1.StoreKey\x1a\x16.baton.v1.CatalogEntry\x12\x39\n\x08\x44\x65scribe\x12\x16.google.protobuf.Empty\x1a\x15.baton.v1.StoreStatusb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1b\x62\x61ton_protos/v1/store.proto\x12\x08\x62\x61ton.v1\x1a\x1f\x62\x61ton_protos/v1/inference.proto\x1a\x1bgoogle/protobuf/empty.proto\"?\n\x0bReservation\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x12\n\nsize_bytes\x18\x02 \x01(\x04\x12\x0f\n\x07seconds\x18\x03 \x01(\x01\"\x17\n\x08StoreKey\x12\x0b\n\x03key\x18\x01 \x01(\t\"\'\n\x07\x44igests\x12\x0f\n\x07\x64igests\x18\x01 \x03(\x0c\x12\x0b\n\x03key\x18\x02 \x01(\t\"f\n\x0bPublication\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x17\n\x0fmanifest_digest\x18\x02 \x01(\x0c\x12\x10\n\x08manifest\x18\x03 \x01(\x0c\x12\x1f\n\x04keep\x18\x04 \x01(\x0b\x32\x11.baton.v1.Keeping\"`\n\x07Keeping\x12\x0e\n\x06\x61nchor\x18\x01 \x01(\x0c\x12\x0c\n\x04name\x18\x02 \x01(\x0c\x12\x0e\n\x06tokens\x18\x03 \x01(\r\x12\x15\n\rseconds_saved\x18\x04 \x01(\x01\x12\x10\n\x08replaces\x18\x05 \x01(\x0c\"%\n\x08Unwanted\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\x0c\"-\n\x0bPrefixQuery\x12\x0f\n\x07\x61nchors\x18\x01 \x03(\x0c\x12\r\n\x05peers\x18\x02 \x03(\t\"A\n\x08Prefixes\x12&\n\x07\x65ntries\x18\x01 \x03(\x0b\x32\x15.baton.v1.PrefixEntry\x12\r\n\x05peers\x18\x02 \x03(\t\"\\\n\x0bPrefixEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x0e\n\x06\x61nchor\x18\x02 \x01(\x0c\x12\x0c\n\x04name\x18\x03 \x01(\x0c\x12\x0e\n\x06tokens\x18\x04 \x01(\r\x12\x12\n\nsize_bytes\x18\x05 \x01(\x04\"\x87\x01\n\x0b\x43\x61\x63heRecord\x12%\n\x06prefix\x18\x01 \x01(\x0b\x32\x15.baton.v1.PrefixEntry\x12\x15\n\rseconds_saved\x18\x02 \x01(\x01\x12\x17\n\x0fmanifest_digest\x18\x03 \x01(\x0c\x12!\n\x05\x62lobs\x18\x04 \x03(\x0b\x32\x12.baton.v1.BlobSize\".\n\x08\x42lobSize\x12\x0e\n\x06\x64igest\x18\x01 \x01(\x0c\x12\x12\n\nsize_bytes\x18\x02 \x01(\x04\"c\n\x11SharedMemoryOffer\x12\x0e\n\x06socket\x18\x01 \x01(\t\x12\r\n\x05place\x18\x02 \x01(\t\x12\x17\n\x0f\x63lient_greeting\x18\x03 \x01(\x0c\x12\x16\n\x0eshard_greeting\x18\x04 \x01(\x0c\x32\xbb\x04\n\nStateStore\x12\x38\n\x07Reserve\x12\x15.baton.v1.Reservation\x1a\x16.google.protobuf.Empty\x12\x35\n\x07Release\x12\x12.baton.v1.StoreKey\x1a\x16.google.protobuf.Empty\x12,\n\x04Hold\x12\x11.baton.v1.Digests\x1a\x11.baton.v1.Digests\x12\x38\n\x07Publish\x12\x15.baton.v1.Publication\x1a\x16.google.protobuf.Empty\x12\x33\n\x06Lookup\x12\x12.baton.v1.StoreKey\x1a\x15.baton.v1.Publication\x12\x31\n\x04\x46ind\x12\x15.baton.v1.PrefixQuery\x1a\x12.baton.v1.Prefixes\x12\x32\n\x04\x44rop\x12\x12.baton.v1.Unwanted\x1a\x16.google.protobuf.Empty\x12\x33\n\x06Verify\x12\x11.baton.v1.Digests\x1a\x16.google.protobuf.Empty\x12H\n\x11OfferSharedMemory\x12\x16.google.protobuf.Empty\x1a\x1b.baton.v1.SharedMemoryOffer\x12\x39\n\x08\x44\x65scribe\x12\x16.google.protobuf.Empty\x1a\x15.baton.v1.StoreStatusb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'baton_protos.v1.store_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_RESERVATION']._serialized_start=135
-  _globals['_RESERVATION']._serialized_end=198
-  _globals['_STOREKEY']._serialized_start=200
-  _globals['_STOREKEY']._serialized_end=223
-  _globals['_PUTBLOB']._serialized_start=225
-  _globals['_PUTBLOB']._serialized_end=277
-  _globals['_DIGESTS']._serialized_start=279
-  _globals['_DIGESTS']._serialized_end=305
-  _globals['_BLOBDATA']._serialized_start=307
-  _globals['_BLOBDATA']._serialized_end=331
-  _globals['_PUBLICATION']._serialized_start=333
-  _globals['_PUBLICATION']._serialized_end=384
-  _globals['_STATESTORE']._serialized_start=387
-  _globals['_STATESTORE']._serialized_end=783
+  _globals['_RESERVATION']._serialized_start=103
+  _globals['_RESERVATION']._serialized_end=166
+  _globals['_STOREKEY']._serialized_start=168
+  _globals['_STOREKEY']._serialized_end=191
+  _globals['_DIGESTS']._serialized_start=193
+  _globals['_DIGESTS']._serialized_end=232
+  _globals['_PUBLICATION']._serialized_start=234
+  _globals['_PUBLICATION']._serialized_end=336
+  _globals['_KEEPING']._serialized_start=338
+  _globals['_KEEPING']._serialized_end=434
+  _globals['_UNWANTED']._serialized_start=436
+  _globals['_UNWANTED']._serialized_end=473
+  _globals['_PREFIXQUERY']._serialized_start=475
+  _globals['_PREFIXQUERY']._serialized_end=520
+  _globals['_PREFIXES']._serialized_start=522
+  _globals['_PREFIXES']._serialized_end=587
+  _globals['_PREFIXENTRY']._serialized_start=589
+  _globals['_PREFIXENTRY']._serialized_end=681
+  _globals['_CACHERECORD']._serialized_start=684
+  _globals['_CACHERECORD']._serialized_end=819
+  _globals['_BLOBSIZE']._serialized_start=821
+  _globals['_BLOBSIZE']._serialized_end=867
+  _globals['_SHAREDMEMORYOFFER']._serialized_start=869
+  _globals['_SHAREDMEMORYOFFER']._serialized_end=968
+  _globals['_STATESTORE']._serialized_start=971
+  _globals['_STATESTORE']._serialized_end=1542
 # @@protoc_insertion_point(module_scope)

@@ -4,7 +4,6 @@ import grpc
 import warnings
 
 from baton_protos.v1 import inference_pb2 as baton__protos_dot_v1_dot_inference__pb2
-from baton_protos.v1 import snapshot_pb2 as baton__protos_dot_v1_dot_snapshot__pb2
 from baton_protos.v1 import store_pb2 as baton__protos_dot_v1_dot_store__pb2
 from google.protobuf import empty_pb2 as google_dot_protobuf_dot_empty__pb2
 
@@ -29,7 +28,10 @@ if _version_not_supported:
 
 
 class StateStoreStub:
-    """Missing associated documentation comment in .proto file."""
+    """Blobs travel in two more methods, as bare bytes, since protobuf would copy each twice at both ends:
+    /baton.v1.StoreBlobs/Put takes a StoreKey and then one message for each blob, and answers with their Digests.
+    /baton.v1.StoreBlobs/Get takes Digests, and answers with one message for each blob, in the order asked.
+    """
 
     def __init__(self, channel):
         """Constructor.
@@ -47,15 +49,10 @@ class StateStoreStub:
                 request_serializer=baton__protos_dot_v1_dot_store__pb2.StoreKey.SerializeToString,
                 response_deserializer=google_dot_protobuf_dot_empty__pb2.Empty.FromString,
                 _registered_method=True)
-        self.Put = channel.stream_unary(
-                '/baton.v1.StateStore/Put',
-                request_serializer=baton__protos_dot_v1_dot_store__pb2.PutBlob.SerializeToString,
-                response_deserializer=google_dot_protobuf_dot_empty__pb2.Empty.FromString,
-                _registered_method=True)
-        self.Get = channel.unary_stream(
-                '/baton.v1.StateStore/Get',
+        self.Hold = channel.unary_unary(
+                '/baton.v1.StateStore/Hold',
                 request_serializer=baton__protos_dot_v1_dot_store__pb2.Digests.SerializeToString,
-                response_deserializer=baton__protos_dot_v1_dot_store__pb2.BlobData.FromString,
+                response_deserializer=baton__protos_dot_v1_dot_store__pb2.Digests.FromString,
                 _registered_method=True)
         self.Publish = channel.unary_unary(
                 '/baton.v1.StateStore/Publish',
@@ -65,7 +62,27 @@ class StateStoreStub:
         self.Lookup = channel.unary_unary(
                 '/baton.v1.StateStore/Lookup',
                 request_serializer=baton__protos_dot_v1_dot_store__pb2.StoreKey.SerializeToString,
-                response_deserializer=baton__protos_dot_v1_dot_snapshot__pb2.CatalogEntry.FromString,
+                response_deserializer=baton__protos_dot_v1_dot_store__pb2.Publication.FromString,
+                _registered_method=True)
+        self.Find = channel.unary_unary(
+                '/baton.v1.StateStore/Find',
+                request_serializer=baton__protos_dot_v1_dot_store__pb2.PrefixQuery.SerializeToString,
+                response_deserializer=baton__protos_dot_v1_dot_store__pb2.Prefixes.FromString,
+                _registered_method=True)
+        self.Drop = channel.unary_unary(
+                '/baton.v1.StateStore/Drop',
+                request_serializer=baton__protos_dot_v1_dot_store__pb2.Unwanted.SerializeToString,
+                response_deserializer=google_dot_protobuf_dot_empty__pb2.Empty.FromString,
+                _registered_method=True)
+        self.Verify = channel.unary_unary(
+                '/baton.v1.StateStore/Verify',
+                request_serializer=baton__protos_dot_v1_dot_store__pb2.Digests.SerializeToString,
+                response_deserializer=google_dot_protobuf_dot_empty__pb2.Empty.FromString,
+                _registered_method=True)
+        self.OfferSharedMemory = channel.unary_unary(
+                '/baton.v1.StateStore/OfferSharedMemory',
+                request_serializer=google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
+                response_deserializer=baton__protos_dot_v1_dot_store__pb2.SharedMemoryOffer.FromString,
                 _registered_method=True)
         self.Describe = channel.unary_unary(
                 '/baton.v1.StateStore/Describe',
@@ -75,10 +92,13 @@ class StateStoreStub:
 
 
 class StateStoreServicer:
-    """Missing associated documentation comment in .proto file."""
+    """Blobs travel in two more methods, as bare bytes, since protobuf would copy each twice at both ends:
+    /baton.v1.StoreBlobs/Put takes a StoreKey and then one message for each blob, and answers with their Digests.
+    /baton.v1.StoreBlobs/Get takes Digests, and answers with one message for each blob, in the order asked.
+    """
 
     def Reserve(self, request, context):
-        """Sets room aside, or renews the lease if the key has one. RESOURCE_EXHAUSTED if the budget is spent.
+        """Sets room aside, or renews the lease if the key has one. RESOURCE_EXHAUSTED if other leases have the room.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -90,14 +110,8 @@ class StateStoreServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
-    def Put(self, request_iterator, context):
-        """Missing associated documentation comment in .proto file."""
-        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
-        context.set_details('Method not implemented!')
-        raise NotImplementedError('Method not implemented!')
-
-    def Get(self, request, context):
-        """Answers in the order asked.
+    def Hold(self, request, context):
+        """Adds the blobs that the shard has to the lease, and answers with the others.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -110,6 +124,31 @@ class StateStoreServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Lookup(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Find(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Drop(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Verify(self, request, context):
+        """Checks blobs that reached a reader damaged, and forgets them if the fault is here.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def OfferSharedMemory(self, request, context):
         """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -134,15 +173,10 @@ def add_StateStoreServicer_to_server(servicer, server):
                     request_deserializer=baton__protos_dot_v1_dot_store__pb2.StoreKey.FromString,
                     response_serializer=google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
             ),
-            'Put': grpc.stream_unary_rpc_method_handler(
-                    servicer.Put,
-                    request_deserializer=baton__protos_dot_v1_dot_store__pb2.PutBlob.FromString,
-                    response_serializer=google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
-            ),
-            'Get': grpc.unary_stream_rpc_method_handler(
-                    servicer.Get,
+            'Hold': grpc.unary_unary_rpc_method_handler(
+                    servicer.Hold,
                     request_deserializer=baton__protos_dot_v1_dot_store__pb2.Digests.FromString,
-                    response_serializer=baton__protos_dot_v1_dot_store__pb2.BlobData.SerializeToString,
+                    response_serializer=baton__protos_dot_v1_dot_store__pb2.Digests.SerializeToString,
             ),
             'Publish': grpc.unary_unary_rpc_method_handler(
                     servicer.Publish,
@@ -152,7 +186,27 @@ def add_StateStoreServicer_to_server(servicer, server):
             'Lookup': grpc.unary_unary_rpc_method_handler(
                     servicer.Lookup,
                     request_deserializer=baton__protos_dot_v1_dot_store__pb2.StoreKey.FromString,
-                    response_serializer=baton__protos_dot_v1_dot_snapshot__pb2.CatalogEntry.SerializeToString,
+                    response_serializer=baton__protos_dot_v1_dot_store__pb2.Publication.SerializeToString,
+            ),
+            'Find': grpc.unary_unary_rpc_method_handler(
+                    servicer.Find,
+                    request_deserializer=baton__protos_dot_v1_dot_store__pb2.PrefixQuery.FromString,
+                    response_serializer=baton__protos_dot_v1_dot_store__pb2.Prefixes.SerializeToString,
+            ),
+            'Drop': grpc.unary_unary_rpc_method_handler(
+                    servicer.Drop,
+                    request_deserializer=baton__protos_dot_v1_dot_store__pb2.Unwanted.FromString,
+                    response_serializer=google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
+            ),
+            'Verify': grpc.unary_unary_rpc_method_handler(
+                    servicer.Verify,
+                    request_deserializer=baton__protos_dot_v1_dot_store__pb2.Digests.FromString,
+                    response_serializer=google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
+            ),
+            'OfferSharedMemory': grpc.unary_unary_rpc_method_handler(
+                    servicer.OfferSharedMemory,
+                    request_deserializer=google_dot_protobuf_dot_empty__pb2.Empty.FromString,
+                    response_serializer=baton__protos_dot_v1_dot_store__pb2.SharedMemoryOffer.SerializeToString,
             ),
             'Describe': grpc.unary_unary_rpc_method_handler(
                     servicer.Describe,
@@ -168,7 +222,10 @@ def add_StateStoreServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class StateStore:
-    """Missing associated documentation comment in .proto file."""
+    """Blobs travel in two more methods, as bare bytes, since protobuf would copy each twice at both ends:
+    /baton.v1.StoreBlobs/Put takes a StoreKey and then one message for each blob, and answers with their Digests.
+    /baton.v1.StoreBlobs/Get takes Digests, and answers with one message for each blob, in the order asked.
+    """
 
     @staticmethod
     def Reserve(request,
@@ -225,7 +282,7 @@ class StateStore:
             _registered_method=True)
 
     @staticmethod
-    def Put(request_iterator,
+    def Hold(request,
             target,
             options=(),
             channel_credentials=None,
@@ -235,39 +292,12 @@ class StateStore:
             wait_for_ready=None,
             timeout=None,
             metadata=None):
-        return grpc.experimental.stream_unary(
-            request_iterator,
-            target,
-            '/baton.v1.StateStore/Put',
-            baton__protos_dot_v1_dot_store__pb2.PutBlob.SerializeToString,
-            google_dot_protobuf_dot_empty__pb2.Empty.FromString,
-            options,
-            channel_credentials,
-            insecure,
-            call_credentials,
-            compression,
-            wait_for_ready,
-            timeout,
-            metadata,
-            _registered_method=True)
-
-    @staticmethod
-    def Get(request,
-            target,
-            options=(),
-            channel_credentials=None,
-            call_credentials=None,
-            insecure=False,
-            compression=None,
-            wait_for_ready=None,
-            timeout=None,
-            metadata=None):
-        return grpc.experimental.unary_stream(
+        return grpc.experimental.unary_unary(
             request,
             target,
-            '/baton.v1.StateStore/Get',
+            '/baton.v1.StateStore/Hold',
             baton__protos_dot_v1_dot_store__pb2.Digests.SerializeToString,
-            baton__protos_dot_v1_dot_store__pb2.BlobData.FromString,
+            baton__protos_dot_v1_dot_store__pb2.Digests.FromString,
             options,
             channel_credentials,
             insecure,
@@ -321,7 +351,115 @@ class StateStore:
             target,
             '/baton.v1.StateStore/Lookup',
             baton__protos_dot_v1_dot_store__pb2.StoreKey.SerializeToString,
-            baton__protos_dot_v1_dot_snapshot__pb2.CatalogEntry.FromString,
+            baton__protos_dot_v1_dot_store__pb2.Publication.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Find(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/baton.v1.StateStore/Find',
+            baton__protos_dot_v1_dot_store__pb2.PrefixQuery.SerializeToString,
+            baton__protos_dot_v1_dot_store__pb2.Prefixes.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Drop(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/baton.v1.StateStore/Drop',
+            baton__protos_dot_v1_dot_store__pb2.Unwanted.SerializeToString,
+            google_dot_protobuf_dot_empty__pb2.Empty.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Verify(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/baton.v1.StateStore/Verify',
+            baton__protos_dot_v1_dot_store__pb2.Digests.SerializeToString,
+            google_dot_protobuf_dot_empty__pb2.Empty.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def OfferSharedMemory(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/baton.v1.StateStore/OfferSharedMemory',
+            google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
+            baton__protos_dot_v1_dot_store__pb2.SharedMemoryOffer.FromString,
             options,
             channel_credentials,
             insecure,

@@ -1,27 +1,35 @@
-"""The catalog says where each live request's snapshot is. Losing it makes requests slower, never wrong."""
+"""The catalog is the prefix index: which shard has which cache entries. Correctness never rests on it."""
 
+from collections.abc import Sequence
 from typing import Protocol
 
-from baton_protos.v1.snapshot_pb2 import CatalogEntry
+from baton_protos.v1.store_pb2 import PrefixEntry, Prefixes
 from baton_store.catalog.memory import MemoryCatalog
 from baton_store.catalog.redis import RedisCatalog
 
 
 class Catalog(Protocol):
-    """Safe to call from any thread. Raises StoreError when it cannot be reached."""
+    """One shard's view. Safe to call from any thread; no call raises, and only `settle` and `find` wait, briefly."""
 
     name: str
+    away: bool  # Whether what it shares with other shards is out of reach.
 
-    def publish(self, key: str, entry: CatalogEntry, seconds: float) -> None:
-        """Replaces the key's entry with one that expires."""
+    def start(self, address: str) -> None:
+        """Shows other shards this one's entries, under its address."""
 
-    def renew(self, key: str, seconds: float) -> None:
-        """Sets a new expiry, if the key has an entry."""
+    def add(self, entry: PrefixEntry) -> None: ...
 
-    def lookup(self, key: str) -> CatalogEntry | None: ...
+    def remove(self, entry: PrefixEntry) -> None: ...
 
-    def withdraw(self, key: str) -> None: ...
+    def settle(self) -> None:
+        """Waits for other shards to be able to see the changes so far."""
+
+    def find(self, anchors: Sequence[bytes], peers: Sequence[str]) -> Prefixes:
+        """This shard's entries under the anchors, and those of the peers that it can answer for."""
+
+    def close(self) -> None: ...
 
 
-def open_catalog(redis_url: str | None) -> Catalog:
-    return RedisCatalog(redis_url) if redis_url else MemoryCatalog()
+def open_catalog(redis_url: str | None, *, must_answer: bool = True) -> Catalog:
+    """Raises StoreError if the URL is malformed or, with `must_answer`, if Redis cannot be used now."""
+    return RedisCatalog(redis_url, must_answer) if redis_url else MemoryCatalog()

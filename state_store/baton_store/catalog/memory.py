@@ -1,35 +1,43 @@
-"""A catalog inside the store's own process, for a cluster on one machine."""
+"""A catalog inside the shard's own process. It knows nothing of other shards, so clients ask each of them."""
 
 import threading
-import time
+from collections.abc import Sequence
 
-from baton_protos.v1.snapshot_pb2 import CatalogEntry
+from baton_protos.v1.store_pb2 import PrefixEntry, Prefixes
 
 
 class MemoryCatalog:
     name = "memory"
+    away = False
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._entries: dict[str, tuple[CatalogEntry, float]] = {}  # With the monotonic time of expiry.
+        self._entries: dict[bytes, dict[str, PrefixEntry]] = {}  # By anchor, then key.
 
-    def publish(self, key: str, entry: CatalogEntry, seconds: float) -> None:
+    def start(self, address: str) -> None:
+        pass
+
+    def add(self, entry: PrefixEntry) -> None:
         with self._lock:
-            self._entries[key] = entry, time.monotonic() + seconds
+            self._entries.setdefault(entry.anchor, {})[entry.key] = entry
 
-    def renew(self, key: str, seconds: float) -> None:
+    def remove(self, entry: PrefixEntry) -> None:
         with self._lock:
-            if (entry := self._live(key)) is not None:
-                self._entries[key] = entry, time.monotonic() + seconds
+            neighbours = self._entries.get(entry.anchor, {})
+            neighbours.pop(entry.key, None)
+            if not neighbours:
+                self._entries.pop(entry.anchor, None)
 
-    def lookup(self, key: str) -> CatalogEntry | None:
+    def settle(self) -> None:
+        pass
+
+    def find(self, anchors: Sequence[bytes], peers: Sequence[str] = ()) -> Prefixes:
         with self._lock:
-            return self._live(key)
+            return Prefixes(entries=[entry for anchor in anchors for entry in self._entries.get(anchor, {}).values()])
 
-    def withdraw(self, key: str) -> None:
+    def anchors(self) -> list[bytes]:
         with self._lock:
-            self._entries.pop(key, None)
+            return list(self._entries)
 
-    def _live(self, key: str) -> CatalogEntry | None:
-        entry, expiry = self._entries.get(key, (None, 0.0))
-        return entry if expiry > time.monotonic() else None
+    def close(self) -> None:
+        pass

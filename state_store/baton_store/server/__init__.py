@@ -1,5 +1,6 @@
-"""The state store's server: `blobs` keeps the bytes and the budget, `service` puts gRPC in front."""
+"""One shard of the state store. `shard` keeps the books over `memory` and `disk`; `service` puts gRPC in front."""
 
-from baton_store.server.service import StoreServer
+from baton_store.server.disk import DiskConfig
+from baton_store.server.server import StoreServer
 
-__all__ = ["StoreServer"]
+__all__ = ["DiskConfig", "StoreServer"]

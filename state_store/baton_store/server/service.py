@@ -1,100 +1,128 @@
-"""The state store as a gRPC server."""
+"""A shard's gRPC methods: they check what they are given, and leave the rest to the shard."""
 
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+import math
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 import grpc
 from google.protobuf.empty_pb2 import Empty
 
-from baton_protos.transport import internal_server
 from baton_protos.v1 import store_pb2_grpc
 from baton_protos.v1.inference_pb2 import StoreStatus
-from baton_protos.v1.snapshot_pb2 import CatalogEntry
-from baton_protos.v1.store_pb2 import BlobData, Digests, Publication, PutBlob, Reservation, StoreKey
+from baton_protos.v1.store_pb2 import (
+    Digests,
+    Prefixes,
+    PrefixQuery,
+    Publication,
+    Reservation,
+    SharedMemoryOffer,
+    StoreKey,
+    Unwanted,
+)
 from baton_store.catalog import Catalog
-from baton_store.errors import STATUS_CODES, MissingError, StoreError
-from baton_store.server.blobs import Blobs
-
-MAX_KEY_LENGTH = 256
-MAX_LEASE_SECONDS = 24 * 3600
-_THREADS = 64
-_SWEEP_SECONDS = 0.5
+from baton_store.errors import STATUS_CODES, RefusedError, SnapshotError, StoreError
+from baton_store.limits import HASH_BYTES, MAX_ANCHORS, MAX_KEY_LENGTH, MAX_LEASE_SECONDS
+from baton_store.server.shard import Shard
+from baton_store.snapshot.codec import digest_of
+from baton_store.wire import BLOB_SERVICE, reuse_freed_memory
 
 
-class StoreServer(store_pb2_grpc.StateStoreServicer):
-    """Serves from construction until `close`."""
-
-    def __init__(self, budget_bytes: int, catalog: Catalog, host: str = "127.0.0.1") -> None:
-        self._blobs = Blobs(budget_bytes)
+class StoreService(store_pb2_grpc.StateStoreServicer):
+    def __init__(self, shard: Shard, catalog: Catalog, address: str, offer: SharedMemoryOffer) -> None:
+        self._shard = shard
         self._catalog = catalog
-        self._closed = threading.Event()
-        self._server, self.address = internal_server(host, _THREADS)
-        store_pb2_grpc.add_StateStoreServicer_to_server(self, self._server)
-        self._server.start()
-        threading.Thread(target=self._sweep, name="lease sweeper", daemon=True).start()
+        self._address = address
+        self._offer = offer
 
-    def close(self) -> None:
-        self._closed.set()
-        self._server.stop(grace=None).wait()
+    def add_to(self, server: grpc.Server) -> None:
+        store_pb2_grpc.add_StateStoreServicer_to_server(self, server)
+        methods = {
+            "Put": grpc.stream_unary_rpc_method_handler(self._put, response_serializer=Digests.SerializeToString),
+            "Get": grpc.unary_stream_rpc_method_handler(self._get, request_deserializer=Digests.FromString),
+        }
+        server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(BLOB_SERVICE, methods)])
 
     def Reserve(self, request: Reservation, context: grpc.ServicerContext) -> Empty:
-        if not 0 < len(request.key) <= MAX_KEY_LENGTH:
-            context.abort(grpc.StatusCode.INVALID_ARGUMENT, f"key must have 1 to {MAX_KEY_LENGTH} characters")
-        if not 0 < request.seconds <= MAX_LEASE_SECONDS:
-            context.abort(grpc.StatusCode.INVALID_ARGUMENT, f"seconds must be above 0 and at most {MAX_LEASE_SECONDS}")
         with _as_status(context):
-            if not self._blobs.reserve(request.key, request.size_bytes, request.seconds):
-                with suppress(StoreError):  # The lease itself holds, with or without its entry.
-                    self._catalog.renew(request.key, request.seconds)
+            if not 0 < len(request.key) <= MAX_KEY_LENGTH:
+                raise RefusedError(f"key must have 1 to {MAX_KEY_LENGTH} characters")
+            if not 0 < request.seconds <= MAX_LEASE_SECONDS:
+                raise RefusedError(f"seconds must be above 0 and at most {MAX_LEASE_SECONDS}")
+            self._shard.reserve(request.key, request.size_bytes, request.seconds)
         return Empty()
 
     def Release(self, request: StoreKey, context: grpc.ServicerContext) -> Empty:
-        self._blobs.release(request.key)
-        self._withdraw(request.key)
+        self._shard.release(request.key)
         return Empty()
 
-    def Put(self, request_iterator: Iterator[PutBlob], context: grpc.ServicerContext) -> Empty:
+    def Hold(self, request: Digests, context: grpc.ServicerContext) -> Digests:
         with _as_status(context):
-            for blob in request_iterator:
-                self._blobs.put(blob.key, blob.digest, blob.data)
-        return Empty()
-
-    def Get(self, request: Digests, context: grpc.ServicerContext) -> Iterator[BlobData]:
-        with _as_status(context):
-            for digest in request.digests:
-                yield BlobData(data=self._blobs.get(digest))
+            return Digests(digests=self._shard.hold(request.key, request.digests))
 
     def Publish(self, request: Publication, context: grpc.ServicerContext) -> Empty:
-        entry = CatalogEntry(address=self.address, manifest_digest=request.manifest_digest)
+        manifest, keep = request.manifest, request.keep if request.HasField("keep") else None
         with _as_status(context):
-            self._catalog.publish(request.key, entry, self._blobs.seconds_left(request.key))
-            try:
-                self._blobs.seconds_left(request.key)
-            except MissingError:  # Released meanwhile, so nobody else will withdraw the entry.
-                self._withdraw(request.key)
-                raise
+            if digest_of(manifest) != request.manifest_digest:
+                raise SnapshotError("the manifest's bytes do not match its digest")
+            if keep is not None:
+                _check_hashes([keep.anchor, keep.name, keep.replaces or keep.name])
+                if not 0 <= keep.seconds_saved < math.inf:
+                    raise RefusedError("seconds_saved must be finite and not negative")
+            self._shard.publish(request.key, request.manifest_digest, manifest, keep)
+        if keep is not None:
+            self._catalog.settle()
         return Empty()
 
-    def Lookup(self, request: StoreKey, context: grpc.ServicerContext) -> CatalogEntry:
+    def Lookup(self, request: StoreKey, context: grpc.ServicerContext) -> Publication:
         with _as_status(context):
-            if (entry := self._catalog.lookup(request.key)) is None:
-                raise MissingError(f"the catalog has no snapshot {request.key!r}")
-            return entry
+            digest, manifest = self._shard.manifest(request.key)
+        return Publication(manifest_digest=digest, manifest=manifest)
+
+    def Find(self, request: PrefixQuery, context: grpc.ServicerContext) -> Prefixes:
+        with _as_status(context):
+            if len(request.anchors) > MAX_ANCHORS:
+                raise RefusedError(f"a query must have at most {MAX_ANCHORS} anchors")
+            _check_hashes(anchors := list(dict.fromkeys(request.anchors)))
+        return self._catalog.find(anchors, request.peers)
+
+    def Drop(self, request: Unwanted, context: grpc.ServicerContext) -> Empty:
+        self._shard.drop(request.key, request.name)
+        self._catalog.settle()
+        return Empty()
+
+    def Verify(self, request: Digests, context: grpc.ServicerContext) -> Empty:
+        for digest in request.digests:
+            self._shard.verify(digest)
+        return Empty()
+
+    def OfferSharedMemory(self, request: Empty, context: grpc.ServicerContext) -> SharedMemoryOffer:
+        return self._offer
 
     def Describe(self, request: Empty, context: grpc.ServicerContext) -> StoreStatus:
-        status = self._blobs.status()
-        status.address, status.catalog = self.address, self._catalog.name
+        status = self._shard.status()
+        status.address, status.catalog, status.catalog_away = self._address, self._catalog.name, self._catalog.away
         return status
 
-    def _sweep(self) -> None:
-        while not self._closed.wait(_SWEEP_SECONDS):
-            for key in self._blobs.release_expired():
-                self._withdraw(key)
+    def _put(self, messages: Iterator[bytes], context: grpc.ServicerContext) -> Digests:
+        reuse_freed_memory()
+        key, received = StoreKey.FromString(next(messages, b"")).key, Digests()
+        with _as_status(context):
+            for data in messages:
+                received.digests.append(digest := digest_of(data))
+                self._shard.put(key, digest, data)
+        return received
 
-    def _withdraw(self, key: str) -> None:
-        with suppress(StoreError):  # An entry that cannot be withdrawn expires by itself.
-            self._catalog.withdraw(key)
+    def _get(self, request: Digests, context: grpc.ServicerContext) -> Iterator[bytes]:
+        reuse_freed_memory()
+        self._shard.use(request.key)
+        with _as_status(context):
+            for digest in request.digests:
+                yield bytes(self._shard.get(digest))
+
+
+def _check_hashes(hashes: Iterable[bytes]) -> None:
+    if any(len(each) != HASH_BYTES for each in hashes):
+        raise RefusedError(f"anchors and names must have {HASH_BYTES} bytes")
 
 
 @contextmanager

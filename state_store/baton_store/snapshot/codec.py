@@ -21,8 +21,15 @@ _BLOB_ENTRY_BYTES = 256
 _TOKEN_BYTES = 5
 
 
-def digest_of(data: bytes) -> bytes:
-    return blake3(data).digest()
+def flat(data: bytes | memoryview) -> bytes | memoryview:
+    """The same bytes, as one row whose length is their number."""
+    if isinstance(data, bytes):
+        return data
+    return data.cast("B") if data.c_contiguous and data.nbytes else data.tobytes()
+
+
+def digest_of(data: bytes | memoryview) -> bytes:
+    return blake3(flat(data)).digest()
 
 
 def size_bound(schema: Schema) -> tuple[int, int]:
@@ -38,7 +45,7 @@ def encode_blob(spec: StateSpec, span: range, rows: np.ndarray) -> tuple[Blob, b
     return _entry(spec, span, digest_of(data)), data
 
 
-def decode_blob(blob: Blob, data: bytes) -> np.ndarray:
+def decode_blob(blob: Blob, data: bytes | memoryview) -> np.ndarray:
     """`blob` comes from `match_blobs`, and `data` from a read that checked the digest."""
     try:
         return np.frombuffer(data, DTYPES[blob.dtype]).reshape([axis.size for axis in blob.axes])

@@ -80,7 +80,7 @@ class Transfers:
 
         def receive(parts: Sequence[tuple[StateSpec, range, Blob | None]]) -> Counter[str]:
             sizes: Counter[str] = Counter()
-            contents = self._store.get([blob.digest for _, _, blob in parts if blob])
+            contents = self._store.get(request.import_key, [blob.digest for _, _, blob in parts if blob])
             for spec, span, blob in parts:
                 if blob:
                     rows = codec.decode_blob(blob, next(contents))
