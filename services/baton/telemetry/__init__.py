@@ -42,13 +42,13 @@ class Telemetry:
         yield from self._own_metrics()
         yield from worker_metrics(self._cluster.workers)
 
-    def text(self) -> str:
+    async def text(self) -> str:
         """In Prometheus's text format."""
         return generate_latest(self).decode()
 
     @asynccontextmanager
     async def watching(self, status: Callable[[], Awaitable[ClusterStatus]]) -> AsyncIterator[None]:
-        """Keeps the gauges fresh. If this process is in a Ray cluster, the gateway's metrics go to Ray's exporter too."""
+        """Keeps the gauges fresh. In a Ray cluster, the gateway's metrics go to Ray's exporter too."""
         polling = asyncio.create_task(self._poll(status))
         try:
             with closing(RayExport(self._own_metrics)):
