@@ -12,7 +12,7 @@ from baton_workers.backends.tpu import sampling
 from baton_workers.backends.tpu.ops import XlaOps
 from baton_workers.backends.tpu.physical import fold
 from baton_workers.backends.tpu.tiles import Bucket
-from baton_workers.models.batch import MAX_TOP_LOGPROBS, Table
+from baton_workers.models.batch import MAX_DRAFTS, MAX_TOP_LOGPROBS, Table, mask_words
 from tests.tpu.arrays import SLOTS, batch_of, to_jax, to_torch
 
 VOCAB, POSITIONS = 1000, 60
@@ -24,8 +24,11 @@ reference, ops = ReferenceOps(), XlaOps()
 def table_of(slots, distinct_tokens=VOCAB, **fields):
     tokens = torch.randint(distinct_tokens, (slots, POSITIONS), dtype=torch.int32)
     marks, bias = torch.randint(12, (slots, VOCAB), dtype=torch.int32), torch.randn(slots, VOCAB)
-    integers, floats = torch.zeros(8, slots, dtype=torch.int64), torch.zeros(6, slots)
-    table = Table(tokens, tokens.clone(), marks, bias, *integers, *floats)
+    integers, floats = torch.zeros(9, slots, dtype=torch.int64), torch.zeros(6, slots)
+    masks = torch.randint(
+        -(2**31), 2**31, (slots, 1 + MAX_DRAFTS, mask_words(VOCAB)), dtype=torch.int32, generator=torch.Generator()
+    )
+    table = Table(tokens, tokens.clone(), marks, bias, masks, *integers, *floats)
     for name, values in ({"known": 20, "top_p": 1, "repetition_penalty": 1} | fields).items():
         getattr(table, name)[:] = torch.as_tensor(values)
     return table
@@ -33,7 +36,8 @@ def table_of(slots, distinct_tokens=VOCAB, **fields):
 
 def on_device(table):
     marks, bias = (np.stack([fold(row) for row in field.numpy()]) for field in (table.marks, table.bias))
-    return jax.device_put(to_jax(table._replace(marks=marks, bias=bias, seed=words(table.seed.numpy()))))
+    masks = np.array([[fold(mask) for mask in row] for row in table.masks.numpy()])
+    return jax.device_put(to_jax(table._replace(marks=marks, bias=bias, masks=masks, seed=words(table.seed.numpy()))))
 
 
 def words(seeds):

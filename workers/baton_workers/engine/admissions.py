@@ -1,10 +1,10 @@
-"""What a back end writes to its request table when it admits requests, as NumPy arrays."""
+"""What a back end writes to its request table when it admits requests or masks their tokens, as NumPy arrays."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
-from baton_workers.engine.plan import Admission
+from baton_workers.engine.plan import Admission, Row
 from baton_workers.models.batch import COUNT_SHIFT, IN_PROMPT, STOPS, Table
 
 _FIELDS = Table._fields
@@ -25,6 +25,7 @@ def integer_fields(admissions: Sequence[Admission]) -> np.ndarray:
             "consumed": admission.consumed,
             "known": len(admission.tokens),
             "drafts": len(admission.drafts),
+            "masked": 0,
             "adjusted": is_adjusted(admission),
             "min_length": admission.prompt_length + admission.sampler.min_tokens,
             "top_k": admission.sampler.top_k,
@@ -57,3 +58,8 @@ def marks_and_bias(admission: Admission, vocab_size: int) -> tuple[np.ndarray, n
     for token, value in admission.sampler.logit_bias.items():
         bias[token] = value
     return marks, bias
+
+
+def masked_rows(rows: Sequence[Row]) -> dict[int, np.ndarray]:
+    """int32 [sampled token, word], by slot."""
+    return {row.slot: row.masks.view(np.int32) for row in rows if row.masks is not None}

@@ -5,7 +5,7 @@ No function here branches on a device value or reads one back, so a back end can
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from baton_workers.models.batch import Array, Batch, Layout, Phase, Pools, Table
 from baton_workers.models.decoder import Model
@@ -27,6 +27,16 @@ class Sampled(NamedTuple):
     logprobs: Logprobs
     kept: Array | None = None  # [row]: how many of a verified row's tokens count.
     drafted: Array | None = None  # [row]: how many drafts it had.
+    hidden: Array | None = None  # [token, width], after a prefill: what `score` reads. It stays on the device.
+
+
+class Scored(NamedTuple):
+    """A block of a prefill's tokens, each to be scored against the known token that follows it. All are [token]."""
+
+    slots: Array
+    distances: Array  # How many of its chunk's tokens come after it.
+    alternatives: Array  # -1 for padding.
+    indices: Array  # 0, 1, 2 and so on.
 
 
 @dataclass(frozen=True)
@@ -40,7 +50,14 @@ class Steps:
         last = layout.starts + layout.counts - 1
         sampled = self._sample(run, memory.table, hidden[last], layout.slots, run.batch.positions[last])
         self._commit(run, memory, hidden, sampled.tokens, layout.counts)
-        return sampled
+        return sampled._replace(hidden=hidden)
+
+    def score(self, table: Table, hidden: Array, block: Scored) -> Logprobs:
+        """After the prefill that gave these hidden states, and before those requests' next step."""
+        run = Pass(self.ops, self.weights, {}, cast(Batch, None))  # Logits depend on no state and no position.
+        following = table.tokens[block.slots, table.consumed[block.slots] - block.distances]
+        by_token = table._replace(logprobs=block.alternatives)
+        return self.ops.logprobs(self.model.logits(run, hidden), by_token, block.indices, following)
 
     def decode(self, memory: Memory, layout: Layout) -> Sampled:
         """Verify, sample, accept, commit. A draft is accepted if it is the very token that was sampled in its place."""

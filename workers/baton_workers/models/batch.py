@@ -25,6 +25,12 @@ IN_PROMPT = 1
 STOPS = 2
 COUNT_SHIFT = 2
 
+MASK_BITS = 32  # Tokens in each word of a mask.
+
+
+def mask_words(vocab_size: int) -> int:
+    return -(-vocab_size // MASK_BITS)
+
 
 class Phase(Enum):
     PREFILL = "prefill"  # Any number of known tokens a row.
@@ -39,11 +45,13 @@ class Table(NamedTuple):
     pages: Array  # [slot, index]
     marks: Array  # [slot, vocab]; valid only where `adjusted`.
     bias: Array  # [slot, vocab]; likewise.
+    masks: Array  # int32 [slot, 1 + MAX_DRAFTS, word]: the tokens allowed at `known`, and at each position after it.
 
     # int64 [slot]
     consumed: Array  # Tokens that the state covers.
     known: Array  # Tokens given or sampled.
     drafts: Array
+    masked: Array  # How many of its masks hold. They last for one step: `advance` drops them, so drafting is free.
     adjusted: Array  # Whether penalties, bias or min_tokens apply.
     min_length: Array  # No stop token is sampled at an earlier position.
     top_k: Array

@@ -95,7 +95,7 @@ class Ops(ModelOps, Protocol):
         """For each verified row: 1, plus its leading drafts that equal what was sampled in their place."""
 
     def advance(self, table: Table, layout: Layout, sampled: Array, kept: Array) -> Table:
-        """Marks `kept` tokens of each row consumed, records what was sampled after them, and drops the drafts."""
+        """Marks `kept` tokens of each row consumed, records what was sampled after them, and drops drafts and masks."""
 
     def add_draft(self, table: Table, slots: Array, index: int, tokens: Array) -> Table: ...
 

@@ -18,7 +18,7 @@ class _Graph:
 
     def __init__(self, steps: Steps, storage: Storage, rows: int, drafts: int, pool: Any) -> None:
         self._storage, self._rows, self._drafts = storage, rows, drafts
-        self._loaded: Sequence[Row] = ()
+        self._loaded: list[tuple[int, int]] = []
         # Captured with padding alone, so no request's state is touched.
         verifying, drafting = self._pack(())
         self._inputs = storage.upload(np.concatenate([verifying.buffer, drafting.buffer]))
@@ -37,9 +37,9 @@ class _Graph:
 
     def __call__(self, rows: Sequence[Row]) -> Sampled:
         """The result is overwritten by the next replay of any graph."""
-        if rows != self._loaded:
+        if (layout := [(row.slot, row.tokens) for row in rows]) != self._loaded:
             self._inputs.copy_(self._storage.upload(np.concatenate([packed.buffer for packed in self._pack(rows)])))
-            self._loaded = rows
+            self._loaded = layout
         self._graph.replay()
         return self._sampled
 

@@ -13,10 +13,9 @@ from baton_workers.backends.base import DEVICE_SHARE, HOST_PREFILL_TOKENS, LOADI
 from baton_workers.backends.cuda.graphs import DecodeGraphs
 from baton_workers.backends.cuda.ops import TritonOps
 from baton_workers.backends.reference.ops import ReferenceOps
-from baton_workers.backends.reference.runner import TorchRunner, load_on_host
+from baton_workers.backends.reference.runner import TorchRunner, all_emitted, load_on_host
 from baton_workers.backends.reference.storage import Storage, to_numpy
 from baton_workers.config import EngineConfig
-from baton_workers.engine.outcome import emitted_rows
 from baton_workers.engine.plan import Outcome, Place, Plan, Row
 from baton_workers.engine.step import Sampled
 from baton_workers.engine.warm_up import warm_up
@@ -50,16 +49,21 @@ class CudaRunner(TorchRunner):
 
     def submit(self, plan: Plan) -> Callable[[], Outcome]:
         started, decode_ended, ended = (torch.cuda.Event(enable_timing=True) for _ in range(3))
-        self._prepare(plan)
+        masked = self._prepare(plan)
         started.record()
         decoded = _download(self._graphs(plan.decodes, plan.drafts), plan.decodes) if plan.decodes else None
         decode_ended.record()
-        prefilled = _download(self._prefill(plan.prefills, plan.drafts), plan.prefills) if plan.prefills else None
+        prefilled, scores = None, []
+        if plan.prefills:
+            sampled, blocks = self._prefill(plan.prefills, plan.drafts)
+            prefilled, scores = _download(sampled, plan.prefills), [Logprobs(*map(_to_host, each)) for each in blocks]
+        drafts = dict(zip(masked, _to_host(self.storage.drafts(masked)), strict=True)) if masked else {}
         ended.record()
 
         def wait() -> Outcome:
             ended.synchronize()
-            return Outcome(emitted_rows(plan, decoded, prefilled), started.elapsed_time(decode_ended) / 1000)
+            seconds = started.elapsed_time(decode_ended) / 1000
+            return Outcome(all_emitted(plan, decoded, prefilled, scores, drafts), seconds)
 
         return wait
 

@@ -80,6 +80,11 @@ class Claims:
     def settle(self, plan: Plan) -> tuple[Sequence[int], list[Mapping[str, np.ndarray]]]:
         """The slots whose requests have ended since the last plan, and what was imported for each admission."""
         with self._lock:
+            for slot in plan.vacated:
+                self._end(slot)
+            for copy in plan.slot_copies:  # It frees what its target held, and what it leaves there has not ended.
+                self._begin(copy.target)
+                self._ended.remove(copy.target)
             imports: list[Mapping[str, np.ndarray]] = []
             for admission in plan.admissions:
                 claim = self._claims.get(admission.slot)

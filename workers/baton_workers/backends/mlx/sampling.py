@@ -8,7 +8,7 @@ import mlx.core as mx
 
 from baton_workers.engine.admissions import is_adjusted
 from baton_workers.engine.plan import Admission
-from baton_workers.models.batch import COUNT_SHIFT, IN_PROMPT, MAX_DRAFTS, MAX_TOP_LOGPROBS, STOPS, Table
+from baton_workers.models.batch import COUNT_SHIFT, IN_PROMPT, MASK_BITS, MAX_DRAFTS, MAX_TOP_LOGPROBS, STOPS, Table
 from baton_workers.models.ops import Logprobs
 
 
@@ -19,6 +19,7 @@ class Needs(NamedTuple):
     noise: bool = False
     ranking: bool = False
     logprobs: bool = False
+    masks: bool = False  # For one step, in which every row has a mask for each of its tokens.
 
     @classmethod
     def of(cls, admission: Admission) -> "Needs":
@@ -32,6 +33,10 @@ def sample(logits: mx.array, table: Table, slots: mx.array, positions: mx.array,
     scores = logits.astype(mx.float32)
     if needs.adjustment:
         scores = mx.where(table.adjusted[slots, None], _adjust(scores, table, slots, positions), scores)
+    if needs.masks:
+        words = table.masks[slots, positions - table.known[slots]]
+        allowed = (words[..., None] >> mx.arange(MASK_BITS)) & 1
+        scores = mx.where(allowed.flatten(1)[:, : scores.shape[-1]], scores, -math.inf)
     usable = mx.abs(scores.max(axis=-1)) < math.inf
     if needs.noise:
         temperature = table.temperature[slots, None]

@@ -6,7 +6,7 @@ is a row of a group, and the group that decodes stays as it is until a request j
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import groupby
 
 import mlx.core as mx
@@ -18,7 +18,7 @@ from baton_workers.backends.mlx.attention import Cache
 from baton_workers.backends.mlx.sampling import Needs
 from baton_workers.engine import admissions as fields
 from baton_workers.engine.capacity import Capacity
-from baton_workers.engine.plan import Admission
+from baton_workers.engine.plan import Admission, Copy
 from baton_workers.engine.step import Memory
 from baton_workers.models.batch import Pools, Table
 
@@ -109,6 +109,18 @@ class Storage:
         self._tenants[admission.slot] = tenant = Tenant(Needs.of(admission), caches, consumed, consumed)
         self._alone[tenant] = Group([tenant], self._table_row(admission), pools)
 
+    def copy(self, copy: Copy) -> None:
+        """The whole state. The two share their caches' arrays until a step writes to one, which then copies them."""
+        source = self._tenants[copy.source]
+        group = self._alone.get(source) or self._batch
+        assert group
+        row = group.take([source])
+        caches = {name: [replace(cache) for cache in layers] for name, layers in source.caches.items()}
+        self.evict([copy.target])
+        self._tenants[copy.target] = tenant = replace(source, caches=caches)
+        self._alone[tenant] = Group([tenant], row.table, row.pools)
+        mx.async_eval(list(self._alone[tenant].arrays()))
+
     def evict(self, slots: Sequence[int]) -> None:
         """Frees whatever these slots hold."""
         gone = [self._tenants.pop(slot) for slot in slots if slot in self._tenants]
@@ -169,7 +181,7 @@ class Storage:
         # MLX checks no index, and even a chunk that does not end the prompt writes a token just past it.
         tokens = np.pad(fields.token_row(admission), (0, 1))
         row |= {"tokens": tokens[None], "marks": marks[None], "bias": bias[None], "seed": seed}
-        return Table(pages=mx.array([0]), **{name: mx.array(value) for name, value in row.items()})
+        return Table(pages=mx.array([0]), masks=mx.array([0]), **{name: mx.array(value) for name, value in row.items()})
 
 
 def swap_wire_axes(rows: np.ndarray, spec: StateSpec) -> np.ndarray:

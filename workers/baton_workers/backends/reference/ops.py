@@ -144,7 +144,7 @@ class ReferenceOps:
     def advance(self, table: Table, layout: Layout, sampled: Tensor, kept: Tensor) -> Table:
         for row, (slot, tokens) in enumerate(_rows(layout, kept)):
             table.consumed[slot] += tokens.stop - tokens.start
-            table.drafts[slot] = 0
+            table.drafts[slot] = table.masked[slot] = 0
             known = int(table.known[slot])
             if table.consumed[slot] < known:  # More of the prompt follows.
                 continue

@@ -1,7 +1,7 @@
 """Runs plans with PyTorch, one operator after another. The `cuda` back end builds on it."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 import psutil
@@ -13,13 +13,15 @@ from baton_workers.backends.base import HOST_PREFILL_TOKENS, LOADING_SHARE, Load
 from baton_workers.backends.reference.ops import ReferenceOps
 from baton_workers.backends.reference.storage import TORCH_DTYPES, Storage, from_numpy, to_numpy
 from baton_workers.config import EngineConfig
-from baton_workers.engine.outcome import emitted_rows
-from baton_workers.engine.plan import Outcome, Place, Plan, Row
-from baton_workers.engine.step import Sampled, Steps
+from baton_workers.engine.admissions import masked_rows
+from baton_workers.engine.outcome import emitted_rows, with_next_drafts, with_prompt_logprobs
+from baton_workers.engine.plan import Emitted, Outcome, Place, Plan, Row
+from baton_workers.engine.scoring import block_tokens, score_blocks, scored_tokens
+from baton_workers.engine.step import Sampled, Scored, Steps
 from baton_workers.engine.warm_up import warm_up
 from baton_workers.host import usable_cores
-from baton_workers.models.batch import Layout, Phase, pack_layout
-from baton_workers.models.ops import Ops
+from baton_workers.models.batch import Array, Layout, Phase, pack_layout
+from baton_workers.models.ops import Logprobs, Ops
 
 
 class TorchRunner(LoadedModel):
@@ -38,12 +40,13 @@ class TorchRunner(LoadedModel):
         self.storage = self._allocate(device)
 
     def submit(self, plan: Plan) -> Callable[[], Outcome]:
-        self._prepare(plan)
+        masked = self._prepare(plan)
         started = time.perf_counter()
         decoded = self._decode(plan.decodes, plan.drafts) if plan.decodes else None
         seconds = time.perf_counter() - started
-        prefilled = self._prefill(plan.prefills, plan.drafts) if plan.prefills else None
-        outcome = Outcome(emitted_rows(plan, decoded, prefilled), seconds)
+        prefilled, scores = self._prefill(plan.prefills, plan.drafts) if plan.prefills else (None, [])
+        drafts = dict(zip(masked, self.storage.drafts(masked), strict=True)) if masked else {}
+        outcome = Outcome(all_emitted(plan, decoded, prefilled, scores, drafts), seconds)
         return lambda: outcome
 
     def read(self, spec: StateSpec, place: Place, span: range) -> np.ndarray:
@@ -61,12 +64,17 @@ class TorchRunner(LoadedModel):
     def _allocate(self, device: torch.device) -> Storage:
         return Storage(self.schema, self.capacity, self.vocab_size, device)
 
-    def _prepare(self, plan: Plan) -> None:
+    def _prepare(self, plan: Plan) -> list[int]:
+        """Returns the slots of the masked rows."""
+        self.storage.copy(plan.slot_copies, plan.page_copies)
         if plan.admissions:
             self.storage.admit(plan.admissions)
         if plan.grants:
             self.storage.grant(plan.grants)
         self._draft(plan.redrafts, plan.drafts)
+        if masks := masked_rows((*plan.decodes, *plan.prefills)):
+            self.storage.mask(masks)
+        return list(masks)
 
     def _decode(self, rows: Sequence[Row], drafts: int) -> Sampled:
         slots = [row.slot for row in rows]
@@ -75,11 +83,15 @@ class TorchRunner(LoadedModel):
         self._draft(slots, drafts)
         return sampled
 
-    def _prefill(self, rows: Sequence[Row], drafts: int) -> Sampled:
+    def _prefill(self, rows: Sequence[Row], drafts: int) -> tuple[Sampled, list[Logprobs]]:
         layout = self._layout(Phase.PREFILL, [row.slot for row in rows], [row.tokens for row in rows])
         sampled = self.steps.prefill(self.storage.memory, layout)
         self._draft([row.slot for row in rows if row.samples], drafts)
-        return sampled
+        return sampled, self._score(rows, sampled.hidden) if any(map(scored_tokens, rows)) else []
+
+    def _score(self, rows: Sequence[Row], hidden: Array) -> list[Logprobs]:
+        table, blocks = self.storage.memory.table, self.storage.upload(score_blocks(rows, block_tokens(self.capacity)))
+        return [self.steps.score(table, hidden[tokens], Scored(*block)) for tokens, *block in blocks]
 
     def _draft(self, slots: Sequence[int], count: int) -> None:
         if slots and count:
@@ -88,6 +100,17 @@ class TorchRunner(LoadedModel):
     def _layout(self, phase: Phase, slots: Sequence[int], counts: Sequence[int], width: int | None = None) -> Layout:
         packed = pack_layout(phase, slots, counts, width=width)
         return packed.on(self.storage.upload(packed.buffer))
+
+
+def all_emitted(
+    plan: Plan,
+    decoded: Sampled | None,
+    prefilled: Sampled | None,
+    scores: Sequence[Logprobs],
+    drafts: Mapping[int, Tensor],
+) -> list[Emitted]:
+    prefills = with_prompt_logprobs(plan.prefills, emitted_rows(plan, None, prefilled), scores)
+    return with_next_drafts(plan, emitted_rows(plan, decoded, None) + prefills, drafts)
 
 
 def load_on_host(config: EngineConfig, ops: Ops, progress: Progress) -> TorchRunner:

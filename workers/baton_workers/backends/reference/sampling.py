@@ -9,7 +9,7 @@ import math
 import torch
 from torch import Tensor
 
-from baton_workers.models.batch import COUNT_SHIFT, IN_PROMPT, STOPS, Table
+from baton_workers.models.batch import COUNT_SHIFT, IN_PROMPT, MASK_BITS, STOPS, Table
 
 _WORD = 0xFFFFFFFF
 
@@ -18,6 +18,10 @@ def sample(logits: Tensor, table: Table, slot: int, position: int) -> int:
     scores = logits.float()
     if table.adjusted[slot]:
         scores = _adjust(scores, table, slot, position)
+    if table.masked[slot]:
+        words = table.masks[slot, position - int(table.known[slot])]
+        allowed = (words[:, None] >> torch.arange(MASK_BITS, device=words.device)) & 1
+        scores = scores.masked_fill(allowed.flatten()[: len(scores)] == 0, -math.inf)
     if not scores.max().isfinite():
         return -1
     if temperature := float(table.temperature[slot]):

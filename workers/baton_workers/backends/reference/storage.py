@@ -1,7 +1,7 @@
 """A PyTorch worker's lasting memory: the state pools and the request table, on whichever device."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
@@ -10,9 +10,9 @@ from torch import Tensor
 from baton_store.snapshot.schema import DTYPES, Kind, Schema, StateSpec
 from baton_workers.engine import admissions as fields
 from baton_workers.engine.capacity import Capacity
-from baton_workers.engine.plan import Admission, PageGrant, Place
+from baton_workers.engine.plan import Admission, Copy, PageGrant, Place
 from baton_workers.engine.step import Memory
-from baton_workers.models.batch import PADDING_SLOT, Table
+from baton_workers.models.batch import MAX_DRAFTS, PADDING_SLOT, Table, mask_words
 
 TORCH_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
 
@@ -37,15 +37,17 @@ class Storage:
         self.device = device
         self._capacity, self._vocab_size = capacity, vocab_size
         slots = capacity.slots + 1
+        pool_rows = {Kind.PAGED: (capacity.pages + 1, capacity.page_tokens), Kind.SLOT: (slots + capacity.spare_slots,)}
 
         # Left uninitialised, so that a host commits only the memory that requests come to use.
         self._pools: dict[str, Tensor] = {}
         for spec in schema:
-            rows = (capacity.pages + 1, capacity.page_tokens) if spec.kind is Kind.PAGED else (slots,)
+            rows = pool_rows[spec.kind]
             pool = torch.empty(spec.layers, *rows, *spec.shape, dtype=TORCH_DTYPES[spec.dtype], device=device)
             pool[:, PADDING_SLOT] = 0
             self._pools[spec.name] = pool
         self._slot_pools = [self._pools[spec.name] for spec in schema if spec.kind is Kind.SLOT]
+        self._paged_pools = [self._pools[spec.name] for spec in schema if spec.kind is Kind.PAGED]
 
         # The table's small fields are rows of two matrices, so that admitting requests takes two writes.
         self._integers = torch.zeros(len(fields.INTEGER_FIELDS), slots, dtype=torch.int64, device=device)
@@ -55,6 +57,7 @@ class Storage:
             self._lazy_zeros(slots, capacity.pages_for(capacity.positions)),
             torch.empty(slots, vocab_size, dtype=torch.int32, device=device),
             torch.empty(slots, vocab_size, device=device),
+            self._lazy_zeros(slots, 1 + MAX_DRAFTS, mask_words(vocab_size)),
             *self._integers,
             *self._floats,
         )
@@ -71,6 +74,7 @@ class Storage:
         slots = self.upload(np.array([admission.slot for admission in admissions]))
         self._integers[:, slots] = self.upload(fields.integer_fields(admissions))
         self._floats[:, slots] = self.upload(fields.float_fields(admissions))
+        table.pages.index_fill_(0, slots, 0)  # The slot's last pages may be shared by now, so none is left in reach.
         for admission in admissions:
             tokens = fields.token_row(admission)
             table.tokens[admission.slot, : len(tokens)] = self.upload(tokens)
@@ -85,6 +89,26 @@ class Storage:
     def grant(self, grants: Sequence[PageGrant]) -> None:
         slots, places, pages = self.upload(np.array(grants, np.int32)).T
         self.memory.table.pages[slots, places] = pages
+
+    def copy(self, slots: Sequence[Copy], pages: Sequence[Copy]) -> None:
+        for pools, copies in ((self._slot_pools, slots), (self._paged_pools, pages)):
+            for source, target in copies:
+                for pool in pools:
+                    pool[:, target] = pool[:, source]
+
+    def mask(self, masks: Mapping[int, np.ndarray]) -> None:
+        """For these slots' next step."""
+        table = self.memory.table
+        places = [(slot, index, len(rows)) for slot, rows in masks.items() for index in range(len(rows))]
+        slots, indices, counts = self.upload(np.array(places)).T
+        table.masks[slots, indices] = self.upload(np.concatenate(list(masks.values())))
+        table.masked[slots] = counts
+
+    def drafts(self, slots: Sequence[int]) -> Tensor:
+        """[slot, MAX_DRAFTS], with -1 past each one's last."""
+        table, rows = self.memory.table, self.upload(np.array(slots))[:, None]
+        index = torch.arange(MAX_DRAFTS, device=self.device)
+        return table.tokens[rows, table.known[rows] + index].masked_fill(index >= table.drafts[rows], -1)
 
     def wire_views(self, spec: StateSpec, place: Place, span: range) -> list[Tensor]:
         """Views of a pool that, joined along their first axis, are a blob's rows."""

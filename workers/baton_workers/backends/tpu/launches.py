@@ -8,10 +8,10 @@ from jax import Array
 from baton_workers.backends.tpu.tiles import Bucket
 from baton_workers.engine.capacity import Capacity
 from baton_workers.engine.plan import Row
-from baton_workers.engine.step import Memory, Sampled, Steps
-from baton_workers.models.batch import TILE_TOKENS, Phase
+from baton_workers.engine.step import Memory, Sampled, Scored, Steps
+from baton_workers.models.batch import TILE_TOKENS, Phase, Table
 from baton_workers.models.decoder import Model
-from baton_workers.models.ops import Ops
+from baton_workers.models.ops import Logprobs, Ops
 
 _PREFILL_GROWTH = 4  # From one bucket's tokens to the next one's.
 _PREFILL_BUCKETS = 3
@@ -33,6 +33,9 @@ class PureSteps:
     def draft(self, count: int, memory: Memory, weights: Mapping[str, Array], rows: Array) -> Memory:
         Steps(self.model, self.ops, weights).draft(memory, Bucket.decode(rows.shape[1]).layout(rows), count)
         return memory
+
+    def score(self, table: Table, weights: Mapping[str, Array], hidden: Array, block: Array) -> Logprobs:
+        return Steps(self.model, self.ops, weights).score(table, hidden, Scored(*block))
 
 
 def prefill_buckets(capacity: Capacity) -> list[Bucket]:

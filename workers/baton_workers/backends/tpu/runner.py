@@ -4,6 +4,7 @@ Every program donates the pools, so one thread makes all the calls, in the order
 wait only for results, which are arrays of their own.
 """
 
+import operator
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -25,9 +26,11 @@ from baton_workers.backends.tpu.programs import Programs
 from baton_workers.backends.tpu.storage import Storage
 from baton_workers.backends.tpu.tiles import Bucket
 from baton_workers.config import EngineConfig
-from baton_workers.engine.outcome import emitted_rows
+from baton_workers.engine.admissions import masked_rows
+from baton_workers.engine.outcome import emitted_rows, with_next_drafts, with_prompt_logprobs
 from baton_workers.engine.plan import Emitted, Outcome, Place, Plan, Row
-from baton_workers.engine.step import Sampled
+from baton_workers.engine.scoring import block_tokens, score_blocks
+from baton_workers.engine.step import Sampled, Scored
 from baton_workers.engine.warm_up import warm_up
 from baton_workers.models.batch import Phase
 from baton_workers.models.ops import Logprobs, Ops
@@ -45,6 +48,7 @@ class Launched(NamedTuple):
     bucket: Bucket
     rows: Sequence[Row]
     sampled: Sampled
+    scores: Sequence[Logprobs] = ()
 
     def emitted(self) -> list[Emitted]:
         """Waits for the device."""
@@ -58,7 +62,8 @@ class Launched(NamedTuple):
         counts = [None if part is None else np.asarray(part) for part in (sampled.kept, sampled.drafted)]
         sampled = Sampled(np.asarray(sampled.tokens)[live], logprobs, *counts)
         if self.bucket.phase is Phase.PREFILL:
-            return emitted_rows(Plan(prefills=self.rows), None, sampled)
+            scores = [Logprobs(*map(np.asarray, block)) for block in self.scores]
+            return with_prompt_logprobs(self.rows, emitted_rows(Plan(prefills=self.rows), None, sampled), scores)
         return emitted_rows(Plan(decodes=self.rows), sampled, None)
 
 
@@ -85,7 +90,7 @@ class JaxRunner(LoadedModel):
         self._last_ended = 0.0
 
         progress("compiling", LOADING_SHARE)
-        self._compile(_HOST_DECODE_ROWS if on_host else _DECODE_ROWS, progress)
+        self._compile(_HOST_DECODE_ROWS if on_host else _DECODE_ROWS, config.dtype, progress)
         if not self.compiles_on_demand:
             progress("warming up", LOADING_SHARE + 0.25)
             for bucket in self._steps:  # With padding alone. A program's first run loads it and its libraries.
@@ -96,11 +101,12 @@ class JaxRunner(LoadedModel):
         submitted, launched = time.perf_counter(), self._queue(partial(self._run, plan))
 
         def wait() -> Outcome:
-            decodes, prefills = launched.result()
+            decodes, prefills, drafts = launched.result()
             rows = [row for launch in decodes for row in launch.emitted()]
             # JAX has no device clock, but a step starts when it is submitted or when the one before it ends.
             seconds = time.perf_counter() - max(submitted, self._last_ended)
             rows += [row for launch in prefills for row in launch.emitted()]
+            rows = with_next_drafts(plan, rows, drafts)
             self._last_ended = time.perf_counter()
             return Outcome(rows, seconds)
 
@@ -126,7 +132,7 @@ class JaxRunner(LoadedModel):
             pages = max(size // page_bytes, capacity.pages_for(capacity.positions))
             self.capacity = replace(capacity, pages=min(capacity.pages, pages))
 
-    def _compile(self, decode_rows: Sequence[int], progress: Progress) -> None:
+    def _compile(self, decode_rows: Sequence[int], dtype: str, progress: Progress) -> None:
         """Only for the most drafts, and none if that adapts. A step with fewer runs as one with the most."""
         programs, steps = Programs(self.device, self.compiles_on_demand), PureSteps(self.model, self.ops)
         self.storage = Storage(self.schema, self.capacity, self.vocab_size, programs)
@@ -144,30 +150,55 @@ class JaxRunner(LoadedModel):
         if drafts:
             self._draft_bucket = Bucket.decode(self._prefill_buckets[-1].rows)
             self._draft_step = add(partial(steps.draft, drafts), self._draft_bucket)
+        self._compile_scoring(programs, steps, dtype)
         programs.finish(lambda share: progress("compiling", LOADING_SHARE + 0.25 * share))
+
+    def _compile_scoring(self, programs: Programs, steps: PureSteps, dtype: str) -> None:
+        def hidden(tokens: int) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct((tokens, self.model.norm.width), DTYPES[dtype])
+
+        size = block_tokens(self.capacity)
+        tokens, block = np.zeros(size, np.int32), np.zeros((len(Scored._fields), size), np.int32)
+        self._take_hidden = {
+            bucket: programs.add(operator.getitem, hidden(bucket.width), tokens) for bucket in self._prefill_buckets
+        }
+        self._score_step = programs.add(steps.score, self.storage.memory.table, self.weights, hidden(size), block)
 
     def _queue(self, call: Callable[[], Result]) -> Future[Result]:
         return self._caller.submit(call)
 
-    def _run(self, plan: Plan) -> tuple[list[Launched], list[Launched]]:
+    def _run(self, plan: Plan) -> tuple[list[Launched], list[Launched], dict[int, jax.Array]]:
+        """Also gives the masked rows' next drafts."""
+        self.storage.copy(Kind.SLOT, plan.slot_copies)
+        self.storage.copy(Kind.PAGED, plan.page_copies)
         for admission in plan.admissions:
             self.storage.admit(admission)
         self.storage.grant(plan.grants)
         self._draft(plan.redrafts)
+        masked = masked_rows((*plan.decodes, *plan.prefills))
+        for slot, masks in masked.items():
+            self.storage.mask(slot, masks)
         buckets = self._verify_buckets if plan.drafts else self._decode_buckets
         decodes = [self._launch(*launch) for launch in launches(plan.decodes, buckets)]
         prefills = [self._launch(*launch) for launch in launches(plan.prefills, self._prefill_buckets)]
         if plan.drafts:
             self._draft([row.slot for row in plan.prefills if row.samples])
-        return decodes, prefills
+        return decodes, prefills, {slot: self.storage.drafts(slot) for slot in masked}
 
     def _launch(self, bucket: Bucket, rows: Sequence[Row]) -> Launched:
         packed = bucket.pack([row.slot for row in rows], [row.tokens for row in rows])
         self.storage.memory, sampled = self._steps[bucket](self.storage.memory, self.weights, packed)
+        scores = self._score(bucket, rows, sampled.hidden) if bucket.phase is Phase.PREFILL else []
+        sampled = sampled._replace(hidden=None)
         wanted = sampled if any(row.logprobs is not None for row in rows) else sampled._replace(logprobs=None)
-        for array in jax.tree.leaves(wanted):
+        for array in jax.tree.leaves((wanted, scores)):
             array.copy_to_host_async()
-        return Launched(bucket, rows, sampled)
+        return Launched(bucket, rows, sampled, scores)
+
+    def _score(self, bucket: Bucket, rows: Sequence[Row], hidden: jax.Array) -> list[Logprobs]:
+        table, take = self.storage.memory.table, self._take_hidden[bucket]
+        blocks = score_blocks(rows, block_tokens(self.capacity), bucket.tile_tokens).astype(np.int32)
+        return [self._score_step(table, self.weights, take(hidden, block[0]), block[1:]) for block in blocks]
 
     def _draft(self, slots: Sequence[int]) -> None:
         if not slots:

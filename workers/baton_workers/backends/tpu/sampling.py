@@ -1,7 +1,7 @@
 """Sampling and log-probabilities for a batch of rows, as `backends/reference/sampling.py` defines them.
 
-`Table.seed` is uint32 [slot, 2] here, the low word first, and the rows of `marks` and `bias` are folded. Nothing sorts:
-filters find their thresholds by bisection.
+`Table.seed` is uint32 [slot, 2] here, the low word first, and the rows of `marks`, `bias` and `masks` are folded.
+Nothing sorts: filters find their thresholds by bisection.
 """
 
 from collections.abc import Callable
@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array, lax
 
 from baton_workers.backends.tpu.physical import unfold
-from baton_workers.models.batch import COUNT_SHIFT, IN_PROMPT, MAX_DRAFTS, MAX_TOP_LOGPROBS, STOPS, Table
+from baton_workers.models.batch import COUNT_SHIFT, IN_PROMPT, MASK_BITS, MAX_DRAFTS, MAX_TOP_LOGPROBS, STOPS, Table
 from baton_workers.models.ops import Logprobs
 
 _SIGN = np.uint32(1 << 31)
@@ -22,6 +22,7 @@ _SIGN = np.uint32(1 << 31)
 def sample(logits: Array, table: Table, slots: Array, positions: Array) -> Array:
     scores = logits.astype(jnp.float32)
     scores = jnp.where(table.adjusted[slots, None] != 0, _adjust(scores, table, slots, positions), scores)
+    scores = _mask(scores, table, slots, positions)
     temperature, seeds = table.temperature[slots, None], table.seed[slots]
     filters = table.top_k[slots, None], table.top_p[slots, None], table.min_p[slots, None]
 
@@ -87,6 +88,17 @@ def _adjust(scores: Array, table: Table, slots: Array, positions: Array) -> Arra
     scores -= table.frequency_penalty[slots, None] * generated
     scores -= table.presence_penalty[slots, None] * (generated > 0)
     return jnp.where((marks & STOPS != 0) & (positions < table.min_length[slots])[:, None], -jnp.inf, scores)
+
+
+def _mask(scores: Array, table: Table, slots: Array, positions: Array) -> Array:
+    masked = table.masked[slots, None] != 0
+    words = table.masks[slots, jnp.clip(positions - table.known[slots], 0, MAX_DRAFTS)]
+
+    def apply() -> Array:
+        allowed = unfold(words[..., None] >> jnp.arange(MASK_BITS) & 1, scores.shape[1])
+        return jnp.where(masked & (allowed == 0), -jnp.inf, scores)
+
+    return lax.cond(masked.any(), apply, lambda: scores)
 
 
 def _floor(scores: Array, top_k: Array, top_p: Array, min_p: Array) -> Array:

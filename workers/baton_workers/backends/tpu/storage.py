@@ -13,14 +13,14 @@ import numpy as np
 from jax import Array
 
 from baton_store.snapshot.schema import WIRE_PAGE_TOKENS, Kind, Schema, StateSpec
-from baton_workers.backends.tpu.physical import LANES, fold, pool_dtype
+from baton_workers.backends.tpu.physical import LANES, fold, pool_dtype, put, take_rows
 from baton_workers.backends.tpu.programs import Programs
 from baton_workers.engine import admissions as fields
 from baton_workers.engine.capacity import Capacity
-from baton_workers.engine.plan import Admission, PageGrant, Place
+from baton_workers.engine.plan import Admission, Copy, PageGrant, Place
 from baton_workers.engine.step import Memory
 from baton_workers.errors import SetupError
-from baton_workers.models.batch import MAX_DRAFTS, PADDING_SLOT, Table
+from baton_workers.models.batch import MAX_DRAFTS, PADDING_SLOT, Table, mask_words
 from baton_workers.models.mtp import MTP_HIDDEN
 
 jax.tree_util.register_dataclass(Memory, data_fields=["table", "pools"], meta_fields=[])
@@ -33,7 +33,7 @@ def empty_memory(schema: Schema, capacity: Capacity, vocab_size: int, platform: 
     slots, pools = capacity.slots + 1, {}
     for spec in schema:
         paged = capacity.pages + 1, capacity.page_tokens, math.prod(spec.shape)
-        shape = paged if spec.kind is Kind.PAGED else (slots, *spec.shape)
+        shape = paged if spec.kind is Kind.PAGED else (slots + capacity.spare_slots, *spec.shape)
         # A step reads that one small pool itself, not through an operator.
         dtype = spec.dtype if spec.name == MTP_HIDDEN else pool_dtype(spec.dtype, platform)
         pools[spec.name] = [jnp.zeros(shape, dtype) for _ in range(spec.layers)]
@@ -42,6 +42,7 @@ def empty_memory(schema: Schema, capacity: Capacity, vocab_size: int, platform: 
         jnp.zeros((slots, capacity.pages_for(capacity.positions)), jnp.int32),
         jnp.zeros((slots, -(-vocab_size // LANES), LANES), jnp.int32),
         jnp.zeros((slots, -(-vocab_size // LANES), LANES), jnp.float32),
+        jnp.zeros((slots, 1 + MAX_DRAFTS, -(-mask_words(vocab_size) // LANES), LANES), jnp.int32),
         *(jnp.zeros(slots, jnp.int32) for _ in fields.INTEGER_FIELDS),
         *(jnp.zeros(slots, jnp.float32) for _ in fields.FLOAT_FIELDS),
     )
@@ -70,6 +71,12 @@ class Storage:
         self._admit = programs.add(admit, memory, slot, integers(capacity.positions), *small, donates=True)
         self._adjust = programs.add(_adjust, table, slot, by_token, by_token.astype(np.float32), donates=True)
         self._grant = programs.add(_grant, table.pages, integers(_GRANTS_AT_ONCE, 3), donates=True)
+        self._mask = programs.add(_mask, table, slot, integers(*table.masks.shape[1:]), integers(), donates=True)
+        self._copiers = {
+            kind: programs.add(partial(copy_row, names), memory, integers(2, 1), donates=True)
+            for kind in Kind
+            if (names := [spec.name for spec in schema if spec.kind is kind])
+        }
         self._drafts = programs.add(_drafts, table, slot)
         self._readers: dict[str, Callable[..., Array]] = {}
         self._writers: dict[str, Callable[..., list[Array]]] = {}
@@ -96,6 +103,16 @@ class Storage:
             part = np.array(grants[first : first + _GRANTS_AT_ONCE], np.int32)
             pages = self._grant(self.memory.table.pages, np.pad(part, ((0, _GRANTS_AT_ONCE - len(part)), (0, 0))))
             self.memory.table = self.memory.table._replace(pages=pages)
+
+    def copy(self, kind: Kind, copies: Sequence[Copy]) -> None:
+        for copy in copies if kind in self._copiers else ():
+            self.memory = self._copiers[kind](self.memory, np.array(copy, np.int32)[:, None])
+
+    def mask(self, slot: int, masks: np.ndarray) -> None:
+        """For the slot's next step."""
+        padded = np.zeros(self.memory.table.masks.shape[1:], np.int32)
+        padded.reshape(len(padded), -1)[: len(masks), : masks.shape[1]] = masks
+        self.memory.table = self._mask(self.memory.table, np.int32(slot), padded, np.int32(len(masks)))
 
     def drafts(self, slot: int) -> Array:
         """Followed by -1."""
@@ -144,6 +161,17 @@ def _admit(
 
 def _adjust(table: Table, slot: Array, marks: Array, bias: Array) -> Table:
     return table._replace(marks=table.marks.at[slot].set(marks), bias=table.bias.at[slot].set(bias))
+
+
+def _mask(table: Table, slot: Array, masks: Array, count: Array) -> Table:
+    return table._replace(masks=table.masks.at[slot].set(masks), masked=table.masked.at[slot].set(count))
+
+
+def copy_row(names: list[str], memory: Memory, copy: Array) -> Memory:
+    """One slot or page of each of these pools, to another."""
+    source, target = copy
+    pools = {name: [put(pool, (target,), take_rows(pool, source)) for pool in memory.pools[name]] for name in names}
+    return Memory(memory.table, memory.pools | pools)
 
 
 def _grant(pages: Array, grants: Array) -> Array:

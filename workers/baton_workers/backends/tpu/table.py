@@ -22,12 +22,14 @@ def advance(table: Table, layout: Layout, sampled: Array, kept: Array) -> Table:
     added = jnp.where(consumed < known, 0, jnp.minimum(kept, new.shape[1]))
     index = jnp.arange(new.shape[1])
     writers = jnp.where(index < added[:, None], slots[:, None], nowhere)
+    stepped = jnp.where(kept > 0, slots, nowhere)
     return table._replace(
         tokens=table.tokens.at[writers, known[:, None] + index].set(new, mode="drop"),
         marks=table.marks.at[writers, new // LANES, new % LANES].add(1 << COUNT_SHIFT, mode="drop"),
         consumed=table.consumed.at[slots].set(consumed),
         known=table.known.at[slots].set(known + added),
-        drafts=table.drafts.at[jnp.where(kept > 0, slots, nowhere)].set(0, mode="drop"),
+        drafts=table.drafts.at[stepped].set(0, mode="drop"),
+        masked=table.masked.at[stepped].set(0, mode="drop"),
     )
 
 

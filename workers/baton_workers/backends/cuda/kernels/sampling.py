@@ -17,6 +17,7 @@ from baton_workers.models.ops import Logprobs
 _BLOCK = 4096
 _INF = tl.constexpr(float("inf"))
 _IN_PROMPT, _STOPS, _COUNT_SHIFT = map(tl.constexpr, (batch.IN_PROMPT, batch.STOPS, batch.COUNT_SHIFT))
+_MASKS, _MASK_BITS = tl.constexpr(1 + batch.MAX_DRAFTS), tl.constexpr(batch.MASK_BITS)
 _TOP = tl.constexpr(batch.MAX_TOP_LOGPROBS)
 
 
@@ -45,7 +46,7 @@ def _scores(
     tokens_stride: int,
     VOCAB: tl.constexpr,
 ) -> tl.tensor:
-    """Logits after bias, penalties and temperature. NaN becomes +inf, which `_pick` reports as a failure."""
+    """Logits after bias, penalties, mask and temperature. NaN becomes +inf, which `_pick` reports as a failure."""
     live = ids < VOCAB
     scores = tl.load(logits + ids, live, -_INF).to(tl.float32)
     if tl.load(table.adjusted + slot) != 0:
@@ -61,6 +62,10 @@ def _scores(
         scores -= tl.where(generated > 0, tl.load(table.presence_penalty + slot), 0)
         if position < tl.load(table.min_length + slot):
             scores = tl.where(marks & _STOPS != 0, -_INF, scores)
+    if tl.load(table.masked + slot) != 0:
+        mask = slot * _MASKS + position - tl.load(table.known + slot)
+        words = tl.load(table.masks + mask * ((VOCAB + _MASK_BITS - 1) // _MASK_BITS) + ids // _MASK_BITS, live, 0)
+        scores = tl.where((words >> (ids % _MASK_BITS)) & 1 != 0, scores, -_INF)
     temperature = tl.load(table.temperature + slot)
     if temperature > 0:
         scores /= temperature

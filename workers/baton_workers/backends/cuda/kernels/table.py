@@ -57,6 +57,7 @@ def _advance(
     tl.store(table.consumed + slot, consumed)
     tl.store(table.known + slot, tl.maximum(known, consumed + 1))
     tl.store(table.drafts + slot, 0)
+    tl.store(table.masked + slot, 0)
 
 
 def draft_ngrams(table: Table, slots: Tensor, count: int) -> None:
