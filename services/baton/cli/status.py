@@ -101,8 +101,8 @@ def _view(now: _Reading, before: _Reading | None = None) -> RenderableType:
             notes.append(f"{worker.id} ({worker.state}): {worker.detail}")
         if worker.warning:
             notes.append(f"warning: {worker.id}: {worker.warning}")
-    store = _store(cluster.store) if cluster.HasField("store") else "store: not answering"
-    return Group(f"{cluster.model}: {state}, {cluster.queued_requests} queued", "", load, "", room, "", *notes, store)
+    heading = f"{cluster.model}: {state}, {cluster.queued_requests} queued"
+    return Group(heading, "", load, "", room, "", *notes, *_store(cluster))
 
 
 def _table(*headers: str) -> Table:
@@ -132,6 +132,26 @@ def _room(worker: WorkerStatus) -> list[str]:
     ]
 
 
-def _store(store: StoreStatus) -> str:
-    room = f"{human_bytes(store.reserved_bytes)} of {human_bytes(store.budget_bytes)}"
-    return f"store: {room} in {store.leases} leases, catalog in {store.catalog}"
+def _store(cluster: ClusterStatus) -> list[str]:
+    if not cluster.HasField("store"):
+        return ["store: not answering"]
+    lines = [f"store: {_holdings(cluster.store)}"]
+    if len(cluster.store.shards) > 1:
+        for shard in cluster.store.shards:
+            lines.append(f"  {shard.address}: {f'not answering: {shard.error}' if shard.error else _holdings(shard)}")
+    return lines
+
+
+def _holdings(store: StoreStatus) -> str:
+    parts = [
+        f"{human_bytes(store.reserved_bytes)} of {human_bytes(store.budget_bytes)} in {store.leases} leases",
+        f"{human_bytes(store.cache_bytes)} in {store.cache_entries} cached prefixes",
+        f"{store.evictions} evicted",
+    ]
+    if store.disk_budget_bytes:
+        disk = f"{human_bytes(store.disk_bytes)} of {human_bytes(store.disk_budget_bytes)}"
+        parts.append(f"{store.disk_entries} on disk in {disk}")
+    if store.disk_errors:
+        parts.append(f"{store.disk_errors} disk errors")
+    parts.append(f"catalog in {store.catalog}" + (" (not answering)" if store.catalog_away else ""))
+    return ", ".join(parts)

@@ -1,15 +1,17 @@
 """Metrics of the workers and the store, read off a ClusterStatus.
 
 Every gateway's /metrics shows the same workers and store, so that they stay in sight while any gateway lives. A query
-therefore takes `max by (worker)` before it adds them up. To Ray's exporter each worker reports itself, once.
+therefore takes `max by (worker)` or `max by (shard)` before it adds them up.
+To Ray's exporter each worker reports itself, once.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
+from google.protobuf.message import Message
 from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
-from baton_protos.v1.inference_pb2 import ClusterStatus, WorkerStatus
+from baton_protos.v1.inference_pb2 import ClusterStatus, StoreStatus, WorkerStatus
 
 _WORKER_LABELS = ["worker", "role", "backend"]
 _WORKER_STATES = ("loading", "ready", "draining", "drained", "stalled", "failed")
@@ -39,17 +41,32 @@ _STORE_GAUGES = {
     "budget_bytes": "The memory that it may use.",
     "reserved_bytes": "Memory that leases hold.",
     "leases": "Snapshots that it has set room aside for.",
-    "blobs": "Blobs that it holds.",
+    "blobs": "Blobs that leases hold.",
+    "cache_entries": "Cached prefixes, in memory or on disk.",
+    "cache_bytes": "Memory that only cached prefixes hold.",
+    "disk_budget_bytes": "The disk space that it may use.",
+    "disk_bytes": "The disk space that it uses.",
+    "disk_entries": "Cached prefixes on disk.",
+    "catalog_away": "1 while its Redis does not answer.",
+}
+_STORE_COUNTERS = {
+    "evictions": "Cached prefixes lost for lack of room.",
+    "disk_errors": "Failed writes and damaged files.",
 }
 
 
 def cluster_metrics(cluster: ClusterStatus) -> Iterator[Metric]:
     yield GaugeMetricFamily("baton_ready", "1 if this gateway can serve.", cluster.ready)
     yield GaugeMetricFamily("baton_queued_requests", "Requests in this gateway's queue.", cluster.queued_requests)
-    yield GaugeMetricFamily("baton_store_up", "1 if the store answers.", cluster.HasField("store"))
-    if cluster.HasField("store"):
-        for field, help in _STORE_GAUGES.items():
-            yield GaugeMetricFamily(f"baton_store_{field}", help, getattr(cluster.store, field))
+
+    # When no shard answers there is no list of them. One series, with no address, then stands for them all.
+    shards = cluster.store.shards or [cluster.store if cluster.HasField("store") else StoreStatus(error="no answer")]
+    up = GaugeMetricFamily("baton_store_up", "1 if the shard answers.", labels=["shard"])
+    for shard in shards:
+        up.add_metric([shard.address], not shard.error)
+    yield up
+    answering = [([shard.address], shard) for shard in shards if not shard.error]
+    yield from _of_fields("baton_store", _STORE_GAUGES, _STORE_COUNTERS, ["shard"], answering)
 
 
 def worker_metrics(statuses: Iterable[WorkerStatus]) -> Iterator[Metric]:
@@ -66,9 +83,19 @@ def worker_metrics(statuses: Iterable[WorkerStatus]) -> Iterator[Metric]:
 
     # One that does not answer has zeros, and a counter that fell to 0 and came back would count everything again.
     answering = [(labels, worker) for labels, worker in workers if worker.total_slots]
-    for kind, fields in ((GaugeMetricFamily, _WORKER_GAUGES), (CounterMetricFamily, _WORKER_COUNTERS)):
+    yield from _of_fields("baton_worker", _WORKER_GAUGES, _WORKER_COUNTERS, _WORKER_LABELS, answering)
+
+
+def _of_fields(
+    prefix: str,
+    gauges: dict[str, str],
+    counters: dict[str, str],
+    labels: list[str],
+    statuses: Sequence[tuple[list[str], Message]],
+) -> Iterator[Metric]:
+    for kind, fields in ((GaugeMetricFamily, gauges), (CounterMetricFamily, counters)):
         for field, help in fields.items():
-            family = kind(f"baton_worker_{field}", help, labels=_WORKER_LABELS)
-            for labels, worker in answering:
-                family.add_metric(labels, getattr(worker, field))
+            family = kind(f"{prefix}_{field}", help, labels=labels)
+            for values, status in statuses:
+                family.add_metric(values, getattr(status, field))
             yield family
