@@ -13,6 +13,7 @@ from typing import Any
 from google.protobuf.empty_pb2 import Empty
 from google.protobuf.message import Message
 
+from baton_protos.transport import MAX_INTERNAL_MESSAGE_BYTES
 from baton_protos.v1.inference_pb2 import StoreStatus
 from baton_protos.v1.store_pb2 import Digests, Keeping, Publication, Reservation, StoreKey, Unwanted
 from baton_store.access import StoreAccess
@@ -115,9 +116,11 @@ class StoreClient:
                 return [(link, upload) for link, upload in uploads.items() if link not in outcomes.errors]
 
             for digest, data in blobs:
+                if len(data := flat(data)) > MAX_INTERNAL_MESSAGE_BYTES:
+                    raise RefusedError(f"a blob may have at most {MAX_INTERNAL_MESSAGE_BYTES} bytes")
                 for link, upload in working():
                     with outcomes.of(link), link.watched():
-                        upload.send(digest, flat(data))
+                        upload.send(digest, data)
             for link, upload in working():
                 with outcomes.of(link), link.watched(even_if_down=True):
                     upload.finish()

@@ -3,8 +3,9 @@
 import itertools
 import queue
 import threading
+import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from typing import Any, Protocol
 
 import grpc
@@ -12,10 +13,12 @@ from google.protobuf.empty_pb2 import Empty
 from google.protobuf.message import Message
 
 from baton_protos.transport import INTERNAL_OPTIONS, WATCHFUL_OPTIONS, credentials
-from baton_protos.v1.store_pb2 import Digests, StoreKey
+from baton_protos.v1.store_pb2 import Digests, SharedMemoryOffer, StoreKey
 from baton_protos.v1.store_pb2_grpc import StateStoreStub
 from baton_store.access import StoreAccess
+from baton_store.client.local import SILENCE_SECONDS, LocalTransfer
 from baton_store.errors import STATUS_CODES, SnapshotError, StoreError, UnreachableError
+from baton_store.sharing import place
 from baton_store.wire import BLOB_SERVICE, reuse_freed_memory
 
 CALL_SECONDS = 10  # A shard that is paused or cut off is noticed sooner, by pings.
@@ -51,6 +54,9 @@ class Link:
         self._turns = itertools.cycle(self._channels)
         self._lock = threading.Lock()
         self._closed = threading.Event()
+        self._place = place() if access.shared_memory else ""
+        self._offer: SharedMemoryOffer | None = None  # Until the shard has been asked.
+        self._views = weakref.WeakSet[object]()
 
     def close(self) -> None:
         self._closed.set()
@@ -76,6 +82,8 @@ class Link:
 
     def upload(self, key: str) -> Upload:
         with self.watched():
+            if local := self._local_transfer(key):
+                return local
             reuse_freed_memory()
             put = next(self._turns).stream_unary(f"/{BLOB_SERVICE}/Put", response_deserializer=Digests.FromString)
             return _GrpcUpload(key, lambda blobs: put.future(blobs, TRANSFER_SECONDS, self._metadata))
@@ -83,6 +91,10 @@ class Link:
     def download(self, key: str, digests: Sequence[bytes]) -> Iterator[Data]:
         """The caller checks the bytes."""
         with self.watched():
+            if local := self._local_transfer(key):
+                with closing(local):
+                    yield from local.download(digests)
+                return
             reuse_freed_memory()
             get = next(self._turns).unary_stream(f"/{BLOB_SERVICE}/Get", request_serializer=Digests.SerializeToString)
             blobs = get(Digests(key=key, digests=digests), TRANSFER_SECONDS, self._metadata)
@@ -110,6 +122,25 @@ class Link:
             if self._closed.is_set():
                 raise StoreError("the store's client is closed") from None
             raise
+
+    def _local_transfer(self, key: str) -> LocalTransfer | None:
+        if not self._place:
+            return None
+        if (offer := self._offer) is None:
+            offer = self._offer = self.call("OfferSharedMemory", Empty())
+        if offer.place != self._place:
+            return None
+        try:
+            return LocalTransfer(offer, key, self._views, self._check_silent_shard)
+        except OSError:
+            self._offer = None  # The shard may have restarted, with a new socket.
+            return None
+
+    def _check_silent_shard(self, silences: int) -> None:
+        """Only gRPC's pings can tell a busy shard from a paused one."""
+        if silences * SILENCE_SECONDS > _STALL_SECONDS:
+            raise TimeoutError(f"it moved no blob for {_STALL_SECONDS} s")
+        self.call("Describe", Empty())
 
     def _went_down(self, reason: str | None) -> UnreachableError:
         failure = f"the shard {self.address} does not answer: {reason}"

@@ -7,6 +7,7 @@ after it is kept, so that eviction from memory has nothing to wait for and a res
 import errno
 import logging
 import threading
+import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,6 +23,7 @@ from baton_store.snapshot.codec import digest_of
 logger = logging.getLogger("baton.store")
 
 _NO_SPACE = (errno.ENOSPC, errno.EDQUOT)
+_QUIET_SECONDS = 60  # Between complaints about writing.
 _CLOSING_SECONDS = 10  # For the entries that are still to be written.
 
 
@@ -53,6 +55,7 @@ class Disk:
         self._dead_blobs: set[bytes] = set()
         self._suspect: set[bytes] = set()  # Those of them whose files may be damaged or half-written.
         self._errors = 0
+        self._quiet_until = 0.0
         self._failing = self._closing = False
         self._writer = threading.Thread(target=self._write_all, name="disk tier", daemon=True)
         try:
@@ -135,12 +138,9 @@ class Disk:
         return [digest for digest in entry.blobs if digest not in self.cache.holders]
 
     def _make_room(self, size: int) -> None:
-        while self.cache and (self._bytes + size > self._budget or len(self.cache) > MAX_ENTRIES):
-            self._evict()
-
-    def _evict(self) -> None:
-        self.forget(victim := self.cache.choose_victim())
-        self._evicted(victim)
+        while self.cache and (self._bytes + size > self._budget or len(self.cache) >= MAX_ENTRIES):
+            self.forget(victim := self.cache.choose_victim())
+            self._evicted(victim)
 
     def _write_all(self) -> None:
         while True:
@@ -168,13 +168,13 @@ class Disk:
             while size < (size := len(data) + sum(entry.blobs[digest] for digest in self._unwritten(entry))):
                 self._make_room(size)  # Which may free blobs that this entry needs, and so raise the size.
         self._delete_dead(sparing=entry)
+        whole = retry = False
         try:
-            whole = self._write_blobs(entry, present)
-            if whole:
+            if self._write_blobs(entry, present):
                 self._folder.entries.write(record, data)
+                whole = True
         except OSError as error:
-            whole = False
-            self._failed(error, entry)
+            retry = self._failed(error, entry)
         with self._changed:
             if whole and entry in self.waiting:
                 self._add(entry, record, len(data))
@@ -182,7 +182,8 @@ class Disk:
             else:
                 self._dead_records.append(record)
                 self._dead_blobs.update(self._unwritten(entry))
-            self.waiting.pop(entry, None)
+            if not retry:
+                self.waiting.pop(entry, None)
 
     def _write_blobs(self, entry: Entry, present: set[bytes]) -> bool:
         """False if the entry left memory meanwhile."""
@@ -194,14 +195,17 @@ class Disk:
             self._folder.blobs.write(digest, bytes(contents))
         return True
 
-    def _failed(self, error: OSError, entry: Entry) -> None:
+    def _failed(self, error: OSError, entry: Entry) -> bool:
+        """Returns whether to try once more."""
         with self._changed:
-            self._errors += 1
-            if not self._failing:
+            first, self._failing = not self._failing, True
+            if time.monotonic() > self._quiet_until:
+                self._quiet_until = time.monotonic() + _QUIET_SECONDS
                 logger.warning("cannot write to the disk tier: %s", error.strerror)
-            self._failing = True
-            if error.errno in _NO_SPACE:  # The disk is smaller than the budget: make room for the next entry.
+            self._errors += 1
+            if error.errno in _NO_SPACE:  # The disk has less room than the budget says.
                 self._make_room(self._budget - self._bytes + entry.prefix.size_bytes)
+            return first
 
     def _delete_dead(self, sparing: Entry | None = None) -> None:
         with self._changed:

@@ -42,6 +42,7 @@ class Memory:
         """`evict` forgets one of `cache`."""
         self.cache = Cache()
         self.blobs: dict[bytes, Contents] = {}
+        self.freed: list[Contents] = []  # For the caller to clear, outside the lock: giving memory back is slow.
         self._budget = budget_bytes
         self._clock = clock
         self._evict = evict
@@ -58,13 +59,11 @@ class Memory:
             raise StoreFullError(f"a shard grants at most {MAX_LEASES} leases")
         lease.expiry = self._clock() + seconds
         growth = max(size - lease.size, 0)
-        if growth > (free := self._budget - self._leased_bytes - self._promised_bytes):
+        if growth > (free := self._unleased_bytes()):
             raise StoreFullError(f"{growth} bytes were asked for, and {free} of the store's {self._budget} are free")
         self._leases[key] = lease
         lease.size += growth
-        self._promised_bytes += growth
-        while self._blob_bytes + self._promised_bytes > self._budget:
-            self._evict()
+        self._promise(growth)
 
     def release(self, key: str) -> None:
         if (lease := self._leases.pop(key, None)) is not None:
@@ -98,7 +97,8 @@ class Memory:
     def publish(self, key: str, digest: bytes, manifest: bytes) -> None:
         """The manifest before, if there is one, makes room for this one."""
         lease = self.lease(key)
-        if (old := lease.manifest_digest) is not None and old != digest:
+        old = lease.manifest_digest
+        if old is not None and old != digest and len(manifest) <= lease.room + lease.blobs[old]:
             self._take_from(lease, old)
         self.put(key, digest, manifest)
         lease.manifest_digest = digest
@@ -148,10 +148,18 @@ class Memory:
         if lease.manifest_digest == digest:
             lease.manifest_digest = None
         self._let_go(digest)
-        # If others hold the blob its memory stays taken, and the lease gets back only as much room as is free.
-        regained = min(size, self._budget - self._blob_bytes - self._promised_bytes)
+        # If other leases hold the blob its memory stays taken, and the lease gets back only as much room as is free.
+        regained = min(size, self._unleased_bytes())
         lease.size -= size - regained
-        self._promised_bytes += regained
+        self._promise(regained)
+
+    def _unleased_bytes(self) -> int:
+        return self._budget - self._leased_bytes - self._promised_bytes
+
+    def _promise(self, size: int) -> None:
+        self._promised_bytes += size
+        while self._blob_bytes + self._promised_bytes > self._budget:
+            self._evict()
 
     def _let_go(self, digest: bytes) -> None:
         self._lessees[digest] -= 1
@@ -162,4 +170,5 @@ class Memory:
 
     def _free_if_unheld(self, digest: bytes) -> None:
         if digest not in self._lessees and digest not in self.cache.holders:
-            self._blob_bytes -= len(self.blobs.pop(digest))
+            self.freed.append(contents := self.blobs.pop(digest))
+            self._blob_bytes -= len(contents)

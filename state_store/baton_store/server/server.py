@@ -2,7 +2,7 @@
 
 import socket
 import threading
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 
 from grpc_health.v1 import health, health_pb2_grpc
 
@@ -11,8 +11,10 @@ from baton_protos.v1.store_pb2 import SharedMemoryOffer
 from baton_store.catalog import Catalog
 from baton_store.errors import StoreError
 from baton_store.server.disk import DiskConfig
+from baton_store.server.door import Door
 from baton_store.server.service import StoreService
 from baton_store.server.shard import Shard
+from baton_store.sharing import place
 
 _THREADS = 256  # Each stream of blobs takes one. They start as they are needed.
 _SWEEP_SECONDS = 0.5
@@ -47,6 +49,8 @@ class StoreServer:
             self.address = advertise or bound
 
             offer = SharedMemoryOffer()
+            if shared_memory and (here := place()):
+                offer = parts.enter_context(closing(Door(self._shard, here))).offer
             StoreService(self._shard, catalog, self.address, offer).add_to(server)
             health_pb2_grpc.add_HealthServicer_to_server(health.HealthServicer(), server)
             catalog.start(self.address)

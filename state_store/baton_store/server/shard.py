@@ -5,7 +5,8 @@ An entry is listed, here and in the catalog, for as long as memory or the disk h
 
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 
 from baton_protos.v1.inference_pb2 import StoreStatus
 from baton_protos.v1.store_pb2 import Keeping, PrefixEntry
@@ -45,15 +46,15 @@ class Shard:
             self._disk.close()
 
     def reserve(self, key: str, size: int, seconds: float) -> None:
-        with self._lock:
+        with self._freeing():
             self._memory.reserve(key, size, seconds)
 
     def release(self, key: str) -> None:
-        with self._lock:
+        with self._freeing():
             self._memory.release(key)
 
     def release_expired(self) -> None:
-        with self._lock:
+        with self._freeing():
             self._memory.release_expired()
 
     def put(self, key: str, digest: bytes, contents: Contents) -> None:
@@ -80,11 +81,11 @@ class Shard:
 
     def publish(self, key: str, digest: bytes, manifest: bytes, keep: Keeping | None = None) -> None:
         """The caller has checked the digest."""
-        with self._lock:
+        with self._freeing():
             self._memory.publish(key, digest, manifest)
             if keep is None:
                 return
-            self.drop(name=keep.replaces)
+            self._drop("", keep.replaces)
             prefix = PrefixEntry(key=key, anchor=keep.anchor, name=keep.name, tokens=keep.tokens)
             self._list(entry := self._memory.keep(prefix, keep.seconds_saved))
             if self._disk:
@@ -110,11 +111,8 @@ class Shard:
                     self._disk.cache.use(entry)
 
     def drop(self, key: str = "", name: bytes = b"") -> None:
-        with self._lock:
-            if entry := self._by_key.get(key):
-                self._remove(entry)
-            if entry := self._by_name.get(name):
-                self._remove(entry)
+        with self._freeing():
+            self._drop(key, name)
 
     def verify(self, digest: bytes) -> None:
         """Forgets a blob that has changed in memory, which `hold` would pass on to one snapshot after another."""
@@ -132,6 +130,12 @@ class Shard:
                 status.MergeFrom(self._disk.status())
             return status
 
+    @contextmanager
+    def _freeing(self) -> Iterator[None]:
+        with self._lock:
+            yield
+        self._memory.freed.clear()
+
     def _contents(self, digest: bytes) -> Contents | None:
         with self._lock:
             contents = self._memory.blobs.get(digest)
@@ -146,13 +150,19 @@ class Shard:
 
     def _list(self, entry: Entry) -> None:
         prefix = entry.prefix
-        self.drop(prefix.key, prefix.name)
+        self._drop(prefix.key, prefix.name)
         if len(neighbours := self._by_anchor.get(prefix.anchor, {})) >= MAX_ENTRIES_PER_ANCHOR:
             self._remove(next(iter(neighbours)))
             self._evictions += 1
         self._by_key[prefix.key] = self._by_name[prefix.name] = entry
         self._by_anchor.setdefault(prefix.anchor, {})[entry] = None
         self._catalog.add(prefix)
+
+    def _drop(self, key: str, name: bytes) -> None:
+        if entry := self._by_key.get(key):
+            self._remove(entry)
+        if entry := self._by_name.get(name):
+            self._remove(entry)
 
     def _remove(self, entry: Entry) -> None:
         prefix = entry.prefix
