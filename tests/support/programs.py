@@ -36,14 +36,14 @@ def is_listening(port):
 
 
 class RedisServer:
-    def __init__(self, folder):
+    def __init__(self, folder, *flags):
         self.program = require("redis-server", "`apt-get install redis-server` or `brew install redis`")
-        self.folder, self.port = folder, free_port()
+        self.folder, self.flags, self.port = folder, flags, free_port()
         self.url = f"redis://127.0.0.1:{self.port}/0"
 
     def start(self):
         flags = ["--bind", "127.0.0.1", "--port", str(self.port), "--save", "", "--dir", self.folder]
-        self.process = subprocess.Popen([self.program, *flags], stdout=subprocess.DEVNULL)
+        self.process = subprocess.Popen([self.program, *flags, *self.flags], stdout=subprocess.DEVNULL)
         eventually(lambda: is_listening(self.port))
 
     def stop(self):
