@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 import torch
@@ -13,6 +14,8 @@ from tests.support import checkpoints, programs
 # Triton chooses between its compiler and its interpreter once, as it is imported.
 os.environ["TRITON_INTERPRET"] = "0" if torch.cuda.is_available() else "1"
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"  # With no TPU, libtpu would ask a cloud metadata server.
+# Where it can import flash-linear-attention, transformers runs that in place of its own arithmetic.
+sys.modules["fla"] = None
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=[HealthCheck.too_slow])
 settings.load_profile("seeded")

@@ -50,4 +50,5 @@ class LoadedModel:
             lambda share: progress("loading weights", LOADING_SHARE * share),
             place_quantised,
         )
-        self.weights[ROPE_TABLE] = place([self.model.rope.table(self.capacity.positions)], "float32")
+        if self.model.rope:
+            self.weights[ROPE_TABLE] = place([self.model.rope.table(self.capacity.positions)], "float32")

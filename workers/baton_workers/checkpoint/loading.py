@@ -33,6 +33,7 @@ def bytes_saved(model: Model, tensors: Tensors, dtype: str) -> int:
     return sum(
         math.prod(shape) * item - packing.size_bytes(shape, item)
         for weight in model.weights().values()
+        if weight.may_stay_quantised
         for name, shape in weight.sources.items()
         if (packing := tensors.packing(name, shape))
     )
@@ -56,12 +57,18 @@ def load_weights(
         # The head changes drafts, never answers, so workers with and without it exchange snapshots.
         if not name.startswith(MTP_PREFIX):
             digests |= {source: tensors.identify(source, values).hex() for source, values in parts.items()}
-        if place_quantised and any(isinstance(part, Quantised) for part in parts.values()):
+        if (
+            place_quantised
+            and weight.may_stay_quantised
+            and any(isinstance(part, Quantised) for part in parts.values())
+        ):
             weights[name] = place_quantised(list(parts.values()), dtype)
         else:
             arrays = [part.dequantise() if isinstance(part, Quantised) else part for part in parts.values()]
             if weight.offset and not tensors.offsets_added:
                 arrays = [array.astype(np.float32) + weight.offset for array in arrays]
+            if weight.derived:
+                arrays = [np.ascontiguousarray(weight.derived.compute(np.concatenate(arrays))).reshape(weight.shape)]
             weights[name] = place(arrays, weight.dtype or dtype)
         loaded_bytes += weight.size_bytes(dtype)
         progress(loaded_bytes / total_bytes)

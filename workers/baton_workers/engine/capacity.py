@@ -42,7 +42,7 @@ def divide_memory(
     """
     schema, context = model.schema(config.dtype), config.max_context or model.max_context
     step_bytes, row_workspace = _workspace(model, config, prefill_tokens, step_width)
-    weight_bytes = model.weight_bytes(config.dtype) - bytes_saved + context * model.rope.dims * 4
+    weight_bytes = model.weight_bytes(config.dtype) - bytes_saved + model.table_bytes(context)
     room = budget - weight_bytes - step_bytes
 
     table_bytes = 8 * model.vocab_size + 4 * (context + context // config.page_tokens)
@@ -72,7 +72,7 @@ def divide_memory(
 def _workspace(model: Model, config: EngineConfig, prefill_tokens: int, step_width: int) -> tuple[int, int]:
     """Upper bounds on the bytes of activations: for a full prefill step, and for each request in a step."""
     item = DTYPES[config.dtype].itemsize
-    widest = max(sum(shape[0] for shape in w.sources.values()) for b in model.blocks for w in b.weights().values())
+    widest = model.widest_activation()
     token_bytes = 5 * widest * item
     logits_bytes = model.vocab_size * (item + 4)  # With the sampler's float32 scratch row.
     verify_bytes = 0

@@ -1,15 +1,21 @@
 """One pre-norm layer."""
 
 from baton_workers.models.batch import Array
-from baton_workers.models.parts import Mixer, Norm, Pass, SwiGlu, Weight
+from baton_workers.models.parts import FeedForward, Mixer, Norm, Pass, Weight
 
 
 class Block:
-    def __init__(self, module: str, mixer: Mixer, feed_forward: SwiGlu, like: Norm) -> None:
+    def __init__(
+        self,
+        module: str,
+        mixer: Mixer,
+        feed_forward: FeedForward,
+        like: Norm,
+        norms: tuple[str, str] = ("input_layernorm", "post_attention_layernorm"),
+    ) -> None:
         """Its two norms have the width, epsilon and offset of `like`."""
         self.mixer, self.feed_forward = mixer, feed_forward
-        self.mixer_norm = like.named(f"{module}.input_layernorm")
-        self.feed_forward_norm = like.named(f"{module}.post_attention_layernorm")
+        self.mixer_norm, self.feed_forward_norm = (like.named(f"{module}.{name}") for name in norms)
 
     def weights(self) -> dict[str, Weight]:
         norms = self.mixer_norm.weights() | self.feed_forward_norm.weights()

@@ -1,8 +1,8 @@
 """A decoder-only language model. Families differ only in the blocks that they give it."""
 
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from baton_store.snapshot.schema import StateSpec
@@ -12,7 +12,6 @@ from baton_workers.models.mtp import MtpHead
 from baton_workers.models.parts import Norm, Pass, Weight
 from baton_workers.models.rope import Rope
 
-EMBEDDINGS = "model.embed_tokens.weight"
 LM_HEAD = "lm_head.weight"
 
 
@@ -23,11 +22,13 @@ class Model:
     tied: bool
     blocks: Sequence[Block]
     norm: Norm
-    rope: Rope
+    rope: Rope | None = None
     head: MtpHead | None = None
+    embeddings: str = "model.embed_tokens.weight"
+    settings: Mapping[str, Any] = field(default_factory=dict)  # The family's own part of `identity`.
 
     def weights(self) -> dict[str, Weight]:
-        tables = [EMBEDDINGS] if self.tied else [EMBEDDINGS, LM_HEAD]
+        tables = [self.embeddings] if self.tied else [self.embeddings, LM_HEAD]
         weights = {name: Weight({name: (self.vocab_size, self.norm.width)}) for name in tables}
         for block in self.blocks:
             weights |= block.weights()
@@ -36,6 +37,13 @@ class Model:
     def weight_bytes(self, dtype: str) -> int:
         return sum(weight.size_bytes(dtype) for weight in self.weights().values())
 
+    def table_bytes(self, positions: int) -> int:
+        return 4 * positions * self.rope.dims if self.rope else 0
+
+    def widest_activation(self) -> int:
+        """The most values that any one operator of a block makes for a token."""
+        return max(weight.outputs or weight.shape[0] for block in self.blocks for weight in block.weights().values())
+
     def schema(self, dtype: str) -> list[StateSpec]:
         layers = Counter(spec for block in self.blocks for spec in block.mixer.state(dtype))
         schema = [replace(spec, layers=count) for spec, count in layers.items()]
@@ -43,14 +51,11 @@ class Model:
 
     def identity(self) -> dict[str, Any]:
         """The settings that change its answers but not its tensors. Stored fingerprints rest on these exact keys."""
-        rope = self.rope
-        return {
-            "norm": [self.norm.eps, float(self.norm.offset)],
-            "rope": [rope.dims, rope.theta, float(rope.factor), rope.ramp, rope.original_context],
-        }
+        rope = self.rope.identity() if self.rope else {}
+        return {"norm": [self.norm.eps, float(self.norm.offset)], **rope, **self.settings}
 
     def embed(self, run: Pass, ids: Array) -> Array:
-        return run.ops.embed(run.weights[EMBEDDINGS], ids)
+        return run.ops.embed(run.weights[self.embeddings], ids)
 
     def __call__(self, run: Pass, ids: Array) -> Array:
         """Each token's hidden state, after the final norm."""
@@ -60,4 +65,4 @@ class Model:
         return self.norm(run, x, residual)[0]
 
     def logits(self, run: Pass, hidden: Array) -> Array:
-        return run.ops.linear(hidden, run.weights[EMBEDDINGS if self.tied else LM_HEAD])
+        return run.ops.linear(hidden, run.weights[self.embeddings if self.tied else LM_HEAD])

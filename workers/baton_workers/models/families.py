@@ -6,11 +6,13 @@ from dataclasses import replace
 from baton_workers.checkpoint.quantised import check_quantisation
 from baton_workers.checkpoint.settings import Settings
 from baton_workers.errors import SetupError
-from baton_workers.models import llama, qwen3_5
+from baton_workers.models import fla, llama, qwen3_5
 from baton_workers.models.decoder import LM_HEAD, Model
 from baton_workers.models.mtp import MTP_PREFIX
 
 FAMILIES: dict[str, Callable[[Settings], Model]] = {
+    "gla": fla.gla,
+    "hgrn2": fla.hgrn2,
     "llama": llama.llama,
     "qwen2": llama.qwen2,
     "qwen3": llama.qwen3,
@@ -36,7 +38,7 @@ def build_model(config: Settings, stored_names: Collection[str] | None = None) -
             raise SetupError(f"{config.origin}: the architecture {architecture} does not generate text")
     check_quantisation(config)
     text = text_settings(config)
-    text.choice("hidden_act", ["silu"], "silu")
+    text.choice("hidden_act", ["silu", "swish"], "silu")
 
     model = FAMILIES[family](text)
     if stored_names is None:

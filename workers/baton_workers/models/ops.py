@@ -22,6 +22,30 @@ class DeltaInputs(NamedTuple):
     dt_bias: Array  # [value head]
 
 
+class GlaInputs(NamedTuple):
+    """Raw inputs of gated linear attention: S ← diag(f)·S + k vᵀ and o = scale·Sᵀq. They double as its journal.
+
+    With keys, as in GLA, f = σ(forget)^(1 / softness). With none, as in HGRN2, f = λ + (1 − λ)·σ(forget), k = 1 − f,
+    and q goes through SiLU.
+    """
+
+    q: Array  # [token, head, key]
+    k: Array | None  # [token, key-value head, key]
+    v: Array  # [token, key-value head, value]
+    forget: Array  # [token, key-value head, key]
+    lower_bound: Array | None = None  # [head, key]: λ, which is 0 unless given.
+
+
+class GlaRule(NamedTuple):
+    scale: float
+    # These two apply where there are keys.
+    softness: float = 1
+    min_log_decay: float = -100  # Of log f. Float32 holds no smaller f.
+
+
+MOST_FORGOTTEN = 1 - 2.0**-24  # The limit on 1 − f that keeps log f finite.
+
+
 class HeadNorms(NamedTuple):
     q: Array
     k: Array
@@ -37,7 +61,7 @@ class Logprobs(NamedTuple):
 
 class ModelOps(Protocol):
     saves_states: bool
-    """How a verify step commits: by selecting a saved state if true, else by replaying its inputs."""
+    """How the delta rule commits a verify step: by selecting a saved state if true, else by replaying its inputs."""
 
     def embed(self, table: Array, ids: Array) -> Array: ...
 
@@ -79,6 +103,12 @@ class ModelOps(Protocol):
 
     def replay(self, inputs: DeltaInputs, states: Array, batch: Batch, kept: Array) -> Array:
         """Runs the recurrence again over each row's first `kept` tokens, for the state alone."""
+
+    def gla(self, inputs: GlaInputs, rule: GlaRule, states: Array, batch: Batch) -> tuple[Array, Array]:
+        """Outputs, [token, head, value], and the pool. States advance unless the batch verifies."""
+
+    def replay_gla(self, inputs: GlaInputs, rule: GlaRule, states: Array, batch: Batch, kept: Array) -> Array:
+        """Advances each state past its row's first `kept` tokens; not at all if the row has no such count."""
 
     def put_rows(self, pool: Array, slots: Array, rows: Array) -> Array: ...
 

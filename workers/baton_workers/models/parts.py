@@ -1,13 +1,22 @@
 """What every part of a model is made of: declared weights, and a pass to run in."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Protocol
+from typing import NamedTuple, Protocol
+
+import numpy as np
 
 from baton_store.snapshot.schema import DTYPES, StateSpec
 from baton_workers.models.batch import Array, Batch, Commit, Pools
 from baton_workers.models.ops import ModelOps
+
+
+class Derived(NamedTuple):
+    """For a weight that operators want in another form than the checkpoint has."""
+
+    shape: tuple[int, ...]
+    compute: Callable[[np.ndarray], np.ndarray]  # From the joined tensors, as they load. Its result is reshaped.
 
 
 @dataclass(frozen=True)
@@ -17,9 +26,22 @@ class Weight:
     sources: Mapping[str, tuple[int, ...]]
     dtype: str | None = None  # The model's, unless given.
     offset: float = 0  # Added as it loads.
+    derived: Derived | None = None
+    outputs: int | None = None  # How many values using it makes for a token. One for each row, unless given.
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        if self.derived:
+            return self.derived.shape
+        shapes = list(self.sources.values())
+        return sum(shape[0] for shape in shapes), *shapes[0][1:]
+
+    @property
+    def may_stay_quantised(self) -> bool:
+        return not (self.dtype or self.derived)
 
     def size_bytes(self, model_dtype: str) -> int:
-        return sum(map(math.prod, self.sources.values())) * DTYPES[self.dtype or model_dtype].itemsize
+        return math.prod(self.shape) * DTYPES[self.dtype or model_dtype].itemsize
 
 
 @dataclass(frozen=True)
@@ -38,6 +60,12 @@ class Mixer(Protocol):
 
     def state(self, dtype: str) -> list[StateSpec]:
         """Of this layer alone. Layers that declare the same name share a pool."""
+
+    def __call__(self, run: Pass, x: Array) -> Array: ...
+
+
+class FeedForward(Protocol):
+    def weights(self) -> dict[str, Weight]: ...
 
     def __call__(self, run: Pass, x: Array) -> Array: ...
 

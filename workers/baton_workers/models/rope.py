@@ -36,6 +36,9 @@ class Rope:
                 return cls(dims, theta, rope.number("factor"), ramp, rope.size("original_max_position_embeddings"))
         return cls(dims, theta)
 
+    def identity(self) -> dict[str, object]:
+        return {"rope": [self.dims, self.theta, float(self.factor), self.ramp, self.original_context]}
+
     def table(self, positions: int) -> np.ndarray:
         """[position, dims]: the cosines, then the sines."""
         speeds = self.theta ** (-np.arange(0, self.dims, 2) / self.dims)  # Radians a token.

@@ -8,13 +8,14 @@ from baton_workers.backends.cuda.kernels import (
     delta_chunked,
     delta_recurrent,
     elementwise,
+    gla,
     sampling,
 )
 from baton_workers.backends.cuda.kernels import rope as rotary
 from baton_workers.backends.cuda.kernels import table as request_table
 from baton_workers.backends.reference.ops import ReferenceOps
 from baton_workers.models.batch import Batch, Layout, Phase, Table
-from baton_workers.models.ops import DeltaInputs, HeadNorms
+from baton_workers.models.ops import DeltaInputs, GlaInputs, GlaRule, HeadNorms
 
 
 class TritonOps(ReferenceOps):
@@ -56,6 +57,17 @@ class TritonOps(ReferenceOps):
 
     def replay(self, inputs: DeltaInputs, states: Tensor, batch: Batch, kept: Tensor) -> Tensor:
         delta_recurrent.recur(inputs, states, batch, advance=True, steps=kept)
+        return states
+
+    def gla(self, inputs: GlaInputs, rule: GlaRule, states: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+        if batch.layout.phase is Phase.PREFILL:
+            return gla.chunked(inputs, rule, states, batch.layout), states
+        out = inputs.v.new_empty(*inputs.q.shape[:2], states.shape[-1])
+        gla.recur(inputs, rule, states, batch, advance=batch.layout.phase is Phase.DECODE, out=out)
+        return out, states
+
+    def replay_gla(self, inputs: GlaInputs, rule: GlaRule, states: Tensor, batch: Batch, kept: Tensor) -> Tensor:
+        gla.recur(inputs, rule, states, batch, advance=True, steps=kept)
         return states
 
     def advance(self, table: Table, layout: Layout, sampled: Tensor, kept: Tensor) -> Table:

@@ -9,12 +9,12 @@ from functools import partial
 
 import mlx.core as mx
 
-from baton_workers.backends.mlx import sampling
+from baton_workers.backends.mlx import gla, sampling
 from baton_workers.backends.mlx.arrays import Matrix, QuantisedMatrix, project
 from baton_workers.backends.mlx.attention import Cache, Placement
 from baton_workers.backends.mlx.delta_rule import PlainRecurrence, Terms
 from baton_workers.models.batch import COUNT_SHIFT, NGRAM_LENGTHS, Batch, Layout, Phase, Table
-from baton_workers.models.ops import DeltaInputs, HeadNorms, Logprobs
+from baton_workers.models.ops import DeltaInputs, GlaInputs, GlaRule, HeadNorms, Logprobs
 
 
 class MlxOps:
@@ -96,10 +96,14 @@ class MlxOps:
         return self._recurrence.accept(saved, states, kept)
 
     def replay(self, inputs: DeltaInputs, states: mx.array, batch: Batch, kept: mx.array) -> mx.array:
-        replayed = mx.arange(batch.layout.width) < _within_row(kept, batch.layout)[:, None]
-        mask = _mask(batch)
-        terms = Terms.of(inputs, len(states))
-        return self._recurrence.run(terms, states, replayed if mask is None else replayed & mask)[1]
+        return self._recurrence.run(Terms.of(inputs, len(states)), states, _replayed(batch, kept))[1]
+
+    def gla(self, inputs: GlaInputs, rule: GlaRule, states: mx.array, batch: Batch) -> tuple[mx.array, mx.array]:
+        out, advanced = gla.run(inputs, rule, states, _mask(batch))
+        return out, states if batch.layout.phase is Phase.VERIFY else advanced
+
+    def replay_gla(self, inputs: GlaInputs, rule: GlaRule, states: mx.array, batch: Batch, kept: mx.array) -> mx.array:
+        return gla.run(inputs, rule, states, _replayed(batch, kept))[1]
 
     def sample(self, logits: mx.array, table: Table, slots: mx.array, positions: mx.array) -> mx.array:
         return sampling.sample(logits, table, slots, positions, self._needs)
@@ -168,6 +172,11 @@ def _history(x: mx.array, windows: mx.array) -> mx.array:
 
 def _mask(batch: Batch) -> mx.array | None:
     return None if batch.mask is None else batch.mask.reshape(-1, batch.layout.width)
+
+
+def _replayed(batch: Batch, kept: mx.array) -> mx.array:
+    replayed, mask = mx.arange(batch.layout.width) < _within_row(kept, batch.layout)[:, None], _mask(batch)
+    return replayed if mask is None else replayed & mask
 
 
 def _within_row(kept: mx.array, layout: Layout) -> mx.array:

@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from baton_workers.backends.reference import delta_rule, sampling
+from baton_workers.backends.reference import delta_rule, gla, sampling
 from baton_workers.models.batch import COUNT_SHIFT, MAX_TOP_LOGPROBS, NGRAM_LENGTHS, Batch, Layout, Phase, Table
-from baton_workers.models.ops import DeltaInputs, HeadNorms, Logprobs
+from baton_workers.models.ops import DeltaInputs, GlaInputs, GlaRule, HeadNorms, Logprobs
 
 
 class ReferenceOps:
@@ -118,6 +118,21 @@ class ReferenceOps:
             for token in range(tokens.start, tokens.stop):
                 _, state = delta_rule.step(terms.at(token), state)
             states[slot] = state
+        return states
+
+    def gla(self, inputs: GlaInputs, rule: GlaRule, states: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+        terms, phase = gla.Terms.of(inputs, rule, batch.mask), batch.layout.phase
+        out, form = inputs.v.new_zeros(terms.v.shape), gla.chunked if phase is Phase.PREFILL else gla.recurrent
+        for slot, tokens in _rows(batch.layout):
+            out[tokens], state = form(terms.at(tokens), states[slot])
+            if phase is not Phase.VERIFY:
+                states[slot] = state
+        return out, states
+
+    def replay_gla(self, inputs: GlaInputs, rule: GlaRule, states: Tensor, batch: Batch, kept: Tensor) -> Tensor:
+        terms = gla.Terms.of(inputs, rule, batch.mask)
+        for slot, tokens in _rows(batch.layout, kept):
+            _, states[slot] = gla.recurrent(terms.at(tokens), states[slot])
         return states
 
     def sample(self, logits: Tensor, table: Table, slots: Tensor, positions: Tensor) -> Tensor:

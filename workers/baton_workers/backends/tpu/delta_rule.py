@@ -16,7 +16,7 @@ from baton_workers.models.batch import Batch, Layout, Phase
 from baton_workers.models.ops import DeltaInputs
 
 # By default a TPU rounds the operands of a float32 product to bfloat16, and a GPU to TF32.
-_product = partial(jnp.einsum, precision=lax.Precision.HIGHEST, preferred_element_type=jnp.float32)
+product = partial(jnp.einsum, precision=lax.Precision.HIGHEST, preferred_element_type=jnp.float32)
 
 
 class Terms(NamedTuple):
@@ -30,17 +30,21 @@ class Terms(NamedTuple):
 
     @classmethod
     def of(cls, inputs: DeltaInputs, batch: Batch, kept: Array | None = None) -> "Terms":
-        layout = batch.layout
         q, k, v, a, b = (x.astype(jnp.float32) for x in inputs[:5])
         q, k = (jnp.repeat(_unit(x), v.shape[1] // x.shape[1], axis=1) for x in (q, k))
         log_decay = -jnp.exp(inputs.a_log) * jax.nn.softplus(a + inputs.dt_bias)
-        terms = [by_tile(x, layout) for x in (q * q.shape[-1] ** -0.5, k, v, log_decay, jax.nn.sigmoid(b))]
+        return cls(*live_by_head([q * q.shape[-1] ** -0.5, k, v, log_decay, jax.nn.sigmoid(b)], batch, kept))
 
-        counts = tile_counts(layout) if kept is None else valid_kept(layout, kept)
-        live = jnp.arange(terms[0].shape[1]) < counts[:, None]
-        if batch.mask is not None:
-            live &= by_tile(batch.mask, layout)
-        return cls(*(jnp.where(jnp.expand_dims(live, tuple(range(2, x.ndim))), x, 0).swapaxes(1, 2) for x in terms))
+
+def live_by_head(terms: list[Array], batch: Batch, kept: Array | None) -> list[Array]:
+    """From [token, head, ...] to [tile, head, token, ...], with zeros for padding, masked tokens and those not kept."""
+    layout = batch.layout
+    terms = [by_tile(x, layout) for x in terms]
+    counts = tile_counts(layout) if kept is None else valid_kept(layout, kept)
+    live = jnp.arange(terms[0].shape[1]) < counts[:, None]
+    if batch.mask is not None:
+        live &= by_tile(batch.mask, layout)
+    return [jnp.where(jnp.expand_dims(live, tuple(range(2, x.ndim))), x, 0).swapaxes(1, 2) for x in terms]
 
 
 def packed(out: Array, like: Array) -> Array:
@@ -76,23 +80,23 @@ class Chunk(NamedTuple):
         total_row = jnp.where(j == i, total, 0).sum(1, keepdims=True)
         beta_column = jnp.where(j == i, beta, 0).sum(2, keepdims=True)
         decay = jnp.exp(jnp.where(j <= i, total - total_row, -jnp.inf))
-        lower = jnp.where(j < i, beta_column * _product("hik,hjk->hij", k, k) * decay, 0)
+        lower = jnp.where(j < i, beta_column * product("hik,hjk->hij", k, k) * decay, 0)
 
         # Block forward substitution. Each round joins pairs of inverted diagonal blocks into blocks of twice the size.
         def join(level: Array, inverse: Array) -> Array:
             joining = jnp.where((i ^ j) >> level == 1, lower, 0)
-            return inverse - _product("hij,hjk->hik", _product("hij,hjk->hik", inverse, joining), inverse)
+            return inverse - product("hij,hjk->hik", product("hij,hjk->hik", inverse, joining), inverse)
 
         pairs = jnp.where(j == i, 1, jnp.where(i ^ j == 1, -lower, 0))
         inverse = lax.fori_loop(1, (size - 1).bit_length(), join, pairs)
         last = jnp.broadcast_to(total, v.shape)[:, size - 1 :]
-        mixing, grown = _product("hik,hjk->hij", q, k) * decay, jnp.exp(total)
+        mixing, grown = product("hik,hjk->hij", q, k) * decay, jnp.exp(total)
         return cls(inverse * beta, mixing, grown * q, grown * k, v, jnp.exp(remaining) * k, jnp.exp(last))
 
     def run(self, state: Array) -> tuple[Array, Array]:
-        updates = _product("hij,hjv->hiv", self.solve, self.v - _product("hik,hkv->hiv", self.k, state))
-        out = _product("hik,hkv->hiv", self.q, state) + _product("hij,hjv->hiv", self.mixing, updates)
-        return out, self.decay * state + _product("hki,hiv->hkv", self.fading_k.swapaxes(1, 2), updates)
+        updates = product("hij,hjv->hiv", self.solve, self.v - product("hik,hkv->hiv", self.k, state))
+        out = product("hik,hkv->hiv", self.q, state) + product("hij,hjv->hiv", self.mixing, updates)
+        return out, self.decay * state + product("hki,hiv->hkv", self.fading_k.swapaxes(1, 2), updates)
 
 
 @jax.jit

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from baton_workers.backends.tpu import attention, delta_rule, sampling, table
+from baton_workers.backends.tpu import attention, delta_rule, gla, sampling, table
 from baton_workers.backends.tpu.physical import put, take_rows
 from baton_workers.backends.tpu.tiles import by_tile, valid_kept
 from baton_workers.models.batch import Batch, Layout, Phase
@@ -20,6 +20,8 @@ class XlaOps:
     accept_state = staticmethod(delta_rule.accept_state)
     replay = staticmethod(delta_rule.replay)
     delta_rule = staticmethod(delta_rule.delta_rule)
+    replay_gla = staticmethod(gla.replay)
+    gla = staticmethod(gla.gla)
     sample = staticmethod(sampling.sample)
     logprobs = staticmethod(sampling.logprobs)
     count_kept = staticmethod(table.count_kept)

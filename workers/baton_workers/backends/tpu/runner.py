@@ -79,7 +79,8 @@ class JaxRunner(LoadedModel):
         on_host = device.platform == "cpu"
         prefill_tokens = HOST_PREFILL_TOKENS if on_host else _PREFILL_TOKENS
         super().__init__(config, devices.budget(config, device), prefill_tokens, place, progress)
-        self.weights[ROPE_TABLE] = jax.device_put(NarrowRows.of(np.asarray(self.weights[ROPE_TABLE])), device)
+        if self.model.rope:
+            self.weights[ROPE_TABLE] = jax.device_put(NarrowRows.of(np.asarray(self.weights[ROPE_TABLE])), device)
         if on_host and not config.memory_bytes:
             self._limit_pages(_HOST_PAGES_BYTES)
         self.device, self.ops = device, ops

@@ -2,10 +2,10 @@
 
 from jax import Array
 
-from baton_workers.backends.tpu.kernels import attention, delta_chunked, delta_recurrent
+from baton_workers.backends.tpu.kernels import attention, delta_chunked, delta_recurrent, gla
 from baton_workers.backends.tpu.ops import XlaOps
 from baton_workers.models.batch import Batch, Layout, Phase
-from baton_workers.models.ops import DeltaInputs
+from baton_workers.models.ops import DeltaInputs, GlaInputs, GlaRule
 
 
 class PallasOps(XlaOps):
@@ -33,6 +33,12 @@ class PallasOps(XlaOps):
 
     def replay(self, inputs: DeltaInputs, states: Array, batch: Batch, kept: Array) -> Array:
         return self._recur(inputs, states, batch, "state", kept=kept)[0]
+
+    def gla(self, inputs: GlaInputs, rule: GlaRule, states: Array, batch: Batch) -> tuple[Array, Array]:
+        return gla.gla(inputs, rule, states, batch, None, interpret=self._interpret)
+
+    def replay_gla(self, inputs: GlaInputs, rule: GlaRule, states: Array, batch: Batch, kept: Array) -> Array:
+        return gla.gla(inputs, rule, states, batch, kept, interpret=self._interpret)[1]
 
     def _recur(
         self,
