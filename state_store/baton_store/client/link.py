@@ -50,7 +50,8 @@ class Link:
         self._metadata = credentials(access.key)
         options = INTERNAL_OPTIONS + WATCHFUL_OPTIONS
         self._channels = [grpc.insecure_channel(address, options) for _ in range(connections)]
-        self._stub = StateStoreStub(self._channels[0])
+        # All made now: making one on a channel that another thread is closing crashes the process.
+        self._stubs = [StateStoreStub(channel) for channel in self._channels]
         self._turns = itertools.cycle(self._channels)
         self._lock = threading.Lock()
         self._closed = threading.Event()
@@ -65,12 +66,12 @@ class Link:
 
     def call(self, method: str, request: Message, seconds: float = CALL_SECONDS) -> Any:
         with self.watched():
-            return getattr(self._stub, method)(request, timeout=seconds, metadata=self._metadata)
+            return getattr(self._stubs[0], method)(request, timeout=seconds, metadata=self._metadata)
 
     def start(self, method: str, request: Message, seconds: float = CALL_SECONDS) -> Callable[[], Any]:
         """Begins a call, and returns what waits for its answer. Missing a short deadline does not count as down."""
         with self.watched():
-            future = getattr(self._stub, method).future(request, timeout=seconds, metadata=self._metadata)
+            future = getattr(self._stubs[0], method).future(request, timeout=seconds, metadata=self._metadata)
 
         def answer() -> Any:
             if seconds < CALL_SECONDS and future.code() is grpc.StatusCode.DEADLINE_EXCEEDED:
@@ -153,8 +154,8 @@ class Link:
     def _probe(self) -> None:
         while not self._closed.wait(_PROBE_SECONDS):
             with suppress(StoreError), self.watched(even_if_down=True):
-                for channel in self._channels:
-                    StateStoreStub(channel).Describe(Empty(), timeout=CALL_SECONDS, metadata=self._metadata)
+                for stub in self._stubs:
+                    stub.Describe(Empty(), timeout=CALL_SECONDS, metadata=self._metadata)
                 self.failure = None
                 return
 
