@@ -2,7 +2,7 @@
 
 from baton.client import AsyncClient, Client
 from baton.errors import BatonError
-from baton_protos.v1.inference_pb2 import Sampling
+from baton_protos.v1.inference_pb2 import Batch, Chat, Sampling
 
 __version__ = "0.1.0"
-__all__ = ["AsyncClient", "BatonError", "Client", "Sampling", "__version__"]
+__all__ = ["AsyncClient", "Batch", "BatonError", "Chat", "Client", "Sampling", "__version__"]

@@ -10,6 +10,7 @@ import grpc
 
 from baton.errors import BatonError, invalid
 from baton_protos.v1.inference_pb2 import (
+    Batch,
     Chat,
     ClusterStatus,
     DescribeModelRequest,
@@ -27,8 +28,8 @@ from baton_protos.v1.inference_pb2_grpc import ClusterStub, InferenceStub
 
 DEFAULT_SERVER = "127.0.0.1:50051"
 
-Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]] | Chat
-"""Text to continue, token ids, chat messages with the fields of `Message`, or a whole `Chat`."""
+Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]] | Chat | Batch
+"""Text to continue, token ids, chat messages with the fields of `Message`, a whole `Chat`, or a `Batch` of prompts."""
 
 Tls = bool | str | PathLike[str]
 """True trusts the usual authorities; a path, the certificates in that PEM file."""
@@ -96,7 +97,7 @@ class Client(_Connection):
         cache_salt: str = "",
         timeout: float | None = None,
     ) -> list[GenerateResponse]:
-        """Each of `n` answers as one message."""
+        """Each answer, `n` for a prompt, as one message."""
         return list(self._call(self._inference.Complete, _request(prompt, sampling, n, cache_salt), timeout).answers)
 
     def generate(
@@ -215,6 +216,8 @@ def _input(prompt: Prompt) -> dict[str, Any]:
         return {"prompt": prompt}
     if isinstance(prompt, Chat):
         return {"chat": prompt}
+    if isinstance(prompt, Batch):
+        return {"batch": prompt}
     if len(prompt) and isinstance(prompt[0], Mapping):
         return {"chat": Chat(messages=[Message(**message) for message in cast(Sequence[Mapping[str, Any]], prompt)])}
     return {"tokens": Tokens(ids=cast(Sequence[int], prompt))}

@@ -1,8 +1,10 @@
-"""Turns workers' reports on one request into the messages that its client gets."""
+"""Turns workers' reports on one answer into the messages that its client gets."""
 
 from collections.abc import Sequence
 
-from baton.gateway.detokenizer import Decode, Detokenizer, StopScanner
+from baton.gateway.detokenizer import Detokenizer, StopScanner
+from baton.gateway.parser import THINK_END, Parser
+from baton.gateway.vocabulary import Vocabulary
 from baton_protos.v1.inference_pb2 import GenerateRequest, GenerateResponse, Usage
 from baton_protos.v1.worker_pb2 import Progress
 
@@ -10,40 +12,71 @@ _FINISH_REASONS = {Progress.STOP: "stop", Progress.LENGTH: "length"}
 
 
 class Answer:
-    def __init__(self, request: GenerateRequest, prompt: Sequence[int], decode: Decode | None) -> None:
-        self._request_id, self._min_tokens = request.request_id, request.sampling.min_tokens
-        self._detokenizer = Detokenizer(decode, prompt) if decode else None
-        self._scanner = StopScanner(list(request.sampling.stop)) if request.sampling.stop else None
-        self._usage = Usage(prompt_tokens=len(prompt))
+    def __init__(
+        self,
+        request: GenerateRequest,
+        prompt: Sequence[int],
+        vocabulary: Vocabulary | None,
+        parser: Parser | None = None,
+        index: int = 0,
+    ) -> None:
+        sampling = request.sampling
+        self.usage = Usage(prompt_tokens=len(prompt))
+        self._request_id, self._index, self._min_tokens = request.request_id, index, sampling.min_tokens
+        self._scored_prompt = prompt if sampling.HasField("prompt_logprobs") else None
+        self._only_scores = sampling.HasField("max_tokens") and not sampling.max_tokens
+        self._detokenizer = Detokenizer(vocabulary.decode, prompt) if vocabulary else None
+        self._scanner = StopScanner(list(sampling.stop)) if sampling.stop else None
+        self._parser = parser
+        self._awaited = vocabulary.tags.get(THINK_END) if vocabulary and parser else None
+        self._count = self._reasoning_count = 0
 
     def add(self, progress: Progress) -> GenerateResponse:
         """The response has a finish_reason if it is the last."""
-        tokens, usage, scanner = list(progress.token_ids), self._usage, self._scanner
-        reason = _FINISH_REASONS.get(progress.end, "")
-        visible = tokens[:-1] if progress.end == Progress.STOP else tokens
+        response, usage = GenerateResponse(request_id=self._request_id, index=self._index), self.usage
+        if not self._count:
+            usage.cached_tokens = progress.cached_tokens
+            if self._scored_prompt:
+                response.prompt_token_ids.extend(self._scored_prompt)
+                response.prompt_logprobs.extend(progress.prompt_logprobs)
+        tokens, text, reason = ([], "", "length") if self._only_scores else self._read(progress)
 
-        text = ""
-        if self._detokenizer and scanner:
-            # A token at a time, so that the answer ends on the same token however many a step gives.
-            for count, token in enumerate(visible, 1):
-                text += scanner.add(self._detokenizer.add([token]), usage.completion_tokens + count > self._min_tokens)
-                if scanner.stopped:
-                    tokens, reason = tokens[:count], "stop"
-                    break
-            if reason and not scanner.stopped:
-                text += scanner.finish() + self._detokenizer.finish()
-        elif self._detokenizer:
-            text = self._detokenizer.add(visible) + (self._detokenizer.finish() if reason else "")
-
-        usage.completion_tokens += len(tokens)
+        response.token_ids.extend(tokens)
+        if progress.logprobs:
+            response.logprobs.extend(progress.logprobs[: len(tokens)])
+        if self._awaited is not None and self._awaited in tokens:
+            self._reasoning_count, self._awaited = self._count + tokens.index(self._awaited) + 1, None
+        usage.completion_tokens = self._count = self._count + len(tokens)
         if progress.drafted:
             usage.drafted_tokens += progress.drafted
             usage.accepted_tokens += min(progress.accepted, len(tokens))
-        return GenerateResponse(
-            request_id=self._request_id,
-            token_ids=tokens,
-            text=text,
-            logprobs=progress.logprobs[: len(tokens)],
-            finish_reason=reason,
-            usage=usage if reason else None,
-        )
+
+        if parser := self._parser:
+            parser.add(text, response, last=bool(reason))
+            if reason and parser.has_reasoned:
+                usage.reasoning_tokens = self._count if parser.is_reasoning else self._reasoning_count
+            if reason == "stop" and parser.has_called:
+                reason = "tool_calls"
+        else:
+            response.text = text
+        if reason:
+            response.finish_reason = reason
+            response.usage.CopyFrom(usage)
+        return response
+
+    def _read(self, progress: Progress) -> tuple[list[int], str, str]:
+        """The tokens that count, their text, and the reason why they are the last."""
+        tokens, detokenizer, scanner = list(progress.token_ids), self._detokenizer, self._scanner
+        reason = _FINISH_REASONS.get(progress.end, "")
+        visible = tokens[:-1] if progress.end == Progress.STOP else tokens
+        if not detokenizer:
+            return tokens, "", reason
+        if not scanner:
+            return tokens, detokenizer.add(visible) + (detokenizer.finish() if reason else ""), reason
+        text = ""
+        # A token at a time, so that the answer ends on the same token however many a step gives.
+        for count, token in enumerate(visible, 1):
+            text += scanner.add(detokenizer.add([token]), self._count + count > self._min_tokens)
+            if scanner.stopped:
+                return tokens[:count], text, "stop"
+        return tokens, text + (scanner.finish() + detokenizer.finish() if reason else ""), reason

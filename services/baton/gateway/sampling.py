@@ -1,9 +1,10 @@
 """Checks a request's sampling settings and fills in their defaults. docs/api.md lists these limits."""
 
 import secrets
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 
 from baton.errors import invalid
+from baton.gateway.limits import ContextExceededError, check_count
 from baton_protos.v1.inference_pb2 import Sampling
 from baton_protos.v1.snapshot_pb2 import Sampler
 from baton_workers.models.batch import MAX_TOP_LOGPROBS
@@ -26,6 +27,7 @@ _RANGES = {
     "presence_penalty": (-2, 2),
     "frequency_penalty": (-2, 2),
     "logprobs": (0, MAX_TOP_LOGPROBS),
+    "prompt_logprobs": (0, MAX_TOP_LOGPROBS),
 }
 _GREEDY_BELOW = 1e-5  # Dividing by less would overflow, and changes no token.
 
@@ -33,14 +35,11 @@ _GREEDY_BELOW = 1e-5  # Dividing by less would overflow, and changes no token.
 def check_ranges(sampling: Sampling, prefix: str = "sampling.") -> None:
     for field, value in sampling.ListFields():
         least, most = _RANGES.get(field.name, (None, None))
+        if field.name == "max_tokens" and sampling.HasField("prompt_logprobs"):
+            least = 0
         if least is not None and most is not None and not least <= value <= most:  # NaN fails too.
             bounds = f"at least {least}" if most == _INT32_MAX else f"from {least} to {most}"
             raise invalid(f"{prefix}{field.name} must be {bounds}, not {value}")
-
-
-def check_count(field: str, items: Collection[object], most: int) -> None:
-    if len(items) > most:
-        raise invalid(f"{field} has {len(items)} entries; the limit is {most}")
 
 
 def check_ids(field: str, ids: Iterable[int], vocab_size: int) -> None:
@@ -62,8 +61,9 @@ def check_sampling(sampling: Sampling, vocab_size: int) -> None:
     for bias in sampling.logit_bias.values():
         if not abs(bias) <= MAX_BIAS:
             raise invalid(f"each of sampling.logit_bias must be from {-MAX_BIAS} to {MAX_BIAS}, not {bias}")
-    if sampling.logprobs > vocab_size:
-        raise invalid(f"sampling.logprobs must be at most {vocab_size}, the size of the vocabulary")
+    for field, alternatives in (("logprobs", sampling.logprobs), ("prompt_logprobs", sampling.prompt_logprobs)):
+        if alternatives > vocab_size:
+            raise invalid(f"sampling.{field} must be at most {vocab_size}, the size of the vocabulary")
 
 
 def resolve(
@@ -75,7 +75,7 @@ def resolve(
     sampling.MergeFrom(defaults)
     sampling.MergeFrom(asked)
     if sampling.max_tokens > room:
-        raise invalid(
+        raise ContextExceededError(
             f"sampling.max_tokens is {sampling.max_tokens}, but a prompt of {prompt_length} tokens leaves {room} "
             f"of the context's {context}"
         )
@@ -84,7 +84,7 @@ def resolve(
             f"sampling.min_tokens must be at most max_tokens ({sampling.max_tokens}), not {sampling.min_tokens}"
         )
     return Sampler(
-        max_tokens=sampling.max_tokens,
+        max_tokens=sampling.max_tokens or 1,  # A prompt's scores come with a token, which the gateway then drops.
         min_tokens=sampling.min_tokens,
         temperature=sampling.temperature if sampling.temperature >= _GREEDY_BELOW else 0,
         top_p=sampling.top_p,
@@ -97,4 +97,15 @@ def resolve(
         logit_bias=sampling.logit_bias,
         stop_token_ids=sorted({*sampling.stop_token_ids, *(() if sampling.ignore_eos else model_stops)}),
         logprobs=sampling.logprobs if sampling.HasField("logprobs") else None,
+        prompt_logprobs=sampling.prompt_logprobs if sampling.HasField("prompt_logprobs") else None,
     )
+
+
+def for_answer(sampler: Sampler, repeat: int) -> Sampler:
+    """Each further answer to a prompt takes the next seed."""
+    if not repeat:
+        return sampler
+    other = Sampler()
+    other.CopyFrom(sampler)
+    other.seed = (sampler.seed + repeat + 2**63) % 2**64 - 2**63
+    return other

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import jinja2
+import jinja2.meta
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from baton.errors import invalid
@@ -26,7 +27,10 @@ class ChatTemplate:
         environment.filters["tojson"] = _to_json  # Jinja's own escapes HTML.
         helpers = {"raise_exception": _raise, "strftime_now": lambda pattern: datetime.now().strftime(pattern)}
         source = _TRAINING_TAG.sub(lambda tag: f"{tag[1]}{'endif' if tag[2] else 'if true'}{tag[3]}", source)
+        self.reserved = {"messages", "tools", "add_generation_prompt", *helpers, *special_tokens, *environment.globals}
+        self._source = source
         try:
+            self._variables = jinja2.meta.find_undeclared_variables(environment.parse(source))
             self._template = environment.from_string(source, globals={**helpers, **special_tokens})
         except jinja2.TemplateSyntaxError as error:
             raise SetupError(f"the chat template has an error on line {error.lineno}: {error.message}") from None
@@ -44,10 +48,23 @@ class ChatTemplate:
             source = next((entry.get("template") for entry in source if entry.get("name") == "default"), None)
         return cls(source, special_tokens) if isinstance(source, str) else None
 
-    def render(self, messages: Sequence[Mapping[str, str]]) -> str:
+    def mentions(self, text: str) -> bool:
+        return text in self._source
+
+    def reads(self, variable: str) -> bool:
+        return variable in self._variables
+
+    def render(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        variables: Mapping[str, Any] | None = None,
+        start_answer: bool = True,
+    ) -> str:
+        given = {"messages": messages, "tools": tools, "add_generation_prompt": start_answer}
         try:
-            return self._template.render(messages=messages, add_generation_prompt=True, tools=None, documents=None)
-        except (jinja2.TemplateError, TypeError, ValueError, LookupError) as error:
+            return self._template.render({"documents": None, **(variables or {}), **given})
+        except Exception as error:  # A template can fail in any way that a Python expression can.
             raise invalid(f"chat: the model's chat template refused these messages: {error}") from None
 
 
