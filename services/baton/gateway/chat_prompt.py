@@ -1,7 +1,7 @@
 """A conversation's tokens, and the places in them where a later prompt is likely to part from this one."""
 
-import os
 import secrets
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -36,7 +36,7 @@ class ChatPrompt:
         probe = [{"role": "user", "content": self._mark}]
         with suppress(BatonError):
             started, unstarted = self._render(probe), self._render(probe, start_answer=False)
-            header = started[len(os.path.commonprefix([started, unstarted])) :]
+            header = started[_common_length(started, unstarted) :]
             if self.text.endswith(header):
                 return header
         return ""
@@ -50,11 +50,8 @@ class ChatPrompt:
             other = self._render([*opening, {"role": "user", "content": question}])
         except BatonError:
             return 0
-        # The last token may merge with a question.
-        shared = self._encode(os.path.commonprefix([other.partition(question)[0], self.text]))[:-1]
-        return next(
-            (i for i, (ours, theirs) in enumerate(zip(tokens, shared, strict=False)) if ours != theirs), len(shared)
-        )
+        shared = self.text[: _common_length(self.text, other.partition(question)[0])]
+        return _common_length(tokens, self._encode(shared)[:-1])  # The last token may merge with a question.
 
     def _render(self, messages: list[Turn], start_answer: bool = True) -> str:
         return self._template.render(messages, self._conversation.tools, self._conversation.variables, start_answer)
@@ -68,3 +65,8 @@ class ChatPrompt:
         if isinstance(value, dict):
             return {self._disguised(key): self._disguised(member) for key, member in value.items()}
         return [self._disguised(member) for member in value] if isinstance(value, list) else value
+
+
+def _common_length(first: Sequence[object], second: Sequence[object]) -> int:
+    differences = (index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return next(differences, min(len(first), len(second)))

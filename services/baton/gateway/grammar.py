@@ -3,10 +3,9 @@
 import json
 import re
 from collections.abc import Mapping
-from functools import lru_cache
 from typing import Any
 
-from llguidance import LLMatcher, regex_to_lark
+from llguidance import regex_to_lark
 
 from baton.errors import invalid
 from baton.gateway.limits import (
@@ -20,8 +19,10 @@ from baton.gateway.limits import (
     quoted,
 )
 from baton.gateway.parser import CALL, CALL_END
+from baton.gateway.served_model import NO_TOKENIZER, ServedModel
 from baton.gateway.tools import Parameter, Schema, Tools, resolved
 from baton_protos.v1.inference_pb2 import Sampling
+from baton_workers.engine.grammar import GrammarError
 
 # Free white space would let a model pad its answer for ever.
 _JSON_STYLE = {"x-guidance": {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}}
@@ -41,13 +42,15 @@ def _binding_field(sampling: Sampling) -> str | None:
 
 
 def compile_grammar(
-    sampling: Sampling, tools: Tools | None, call_format: str, tags: Mapping[str, int], after_reasoning: bool
+    sampling: Sampling, tools: Tools | None, call_format: str, model: ServedModel, after_reasoning: bool
 ) -> str:
-    """Empty if the answer is free. `tags` are the ids of the tags that are single tokens. Raises BatonError."""
+    """Empty if the answer is free. Raises BatonError."""
     field = _binding_field(sampling)
     if not field and not (tools and (tools.required or tools.strict)):
         return ""
-    grammar = _Grammar(tags)
+    if not model.vocabulary:
+        raise invalid(f"{field}: {NO_TOKENIZER}")
+    grammar = _Grammar(model.vocabulary.tags)
     if tools and tools.required:
         body = grammar.calls(tools, call_format)
     elif tools and field:
@@ -58,9 +61,11 @@ def compile_grammar(
         body = grammar.text(sampling)
     gap = _literal("\n\n") if after_reasoning else ""
     source = "\n".join([f"start: {gap} ({body})", *grammar.rules])
-    if problem := _problem(source):
+    try:
+        model.grammars.check(source)
+    except GrammarError as error:
         culprits = " or ".join(filter(None, [field, tools and "chat.tools"]))
-        raise invalid(f"{culprits} cannot be enforced: {problem}")
+        raise invalid(f"{culprits} cannot be enforced: {_reason(error)}") from None
     return source
 
 
@@ -182,8 +187,6 @@ def _standing_alone(schema: Any, arguments: Schema) -> Schema:
     return alone
 
 
-@lru_cache(maxsize=32)  # An application sends the same few again and again.
-def _problem(source: str) -> str:
-    message = LLMatcher.validate_grammar(source)
-    # Without the place in the grammar and the lines around it, which the caller never wrote.
-    return " ".join(re.split(r"\n +\d+ \| ", re.sub(r"^at \d+\(\d+\): ", "", message))[0].split())[:500]
+def _reason(error: GrammarError) -> str:
+    """Without the place in the grammar and the lines around it, which the caller never wrote."""
+    return " ".join(re.split(r"\n +\d+ \| ", re.sub(r"^.*?at \d+\(\d+\): ", "", str(error)))[0].split())

@@ -11,7 +11,7 @@ from baton.gateway.grammar import compile_grammar
 from baton.gateway.limits import ContextExceededError
 from baton.gateway.parser import CALL, THINK, THINK_END, Parser, Reasoning
 from baton.gateway.sampling import check_ids, check_sampling, resolve
-from baton.gateway.served_model import ServedModel
+from baton.gateway.served_model import NO_TOKENIZER, ServedModel
 from baton.gateway.tools import Tools
 from baton.gateway.vocabulary import Vocabulary
 from baton_protos.v1.inference_pb2 import Chat, GenerateRequest, Sampling, TokenizeRequest
@@ -67,7 +67,7 @@ class Preparer:
                 raise invalid("batch is empty")
         else:
             prompts = {field: request.prompt if field == "prompt" else request.tokens.ids}
-        grammar = self._grammar(sampling, None, after_reasoning=False)
+        grammar = compile_grammar(sampling, None, self.call_format, self._model, after_reasoning=False)
         tokenised = [self._tokens(name, prompt, context) for name, prompt in prompts.items()]
         return [Prepared(tokens, self._sampler(sampling, tokens, context, grammar)) for tokens in tokenised]
 
@@ -82,7 +82,7 @@ class Preparer:
 
     def vocabulary(self, needed_by: str) -> Vocabulary:
         if not self._model.vocabulary:
-            raise invalid(f"{needed_by}: this model has no tokenizer.json, so it serves token ids only")
+            raise invalid(f"{needed_by}: {NO_TOKENIZER}")
         return self._model.vocabulary
 
     def _chat(self, chat: Chat, sampling: Sampling, context: int) -> Prepared:
@@ -90,7 +90,7 @@ class Preparer:
         self._check_characters("chat", prompt.text, context)
         tokens = self._tokens("chat", prompt.tokens(), context)
         is_open = prompt.header.rstrip().endswith(THINK)
-        grammar = self._grammar(sampling, tools, after_reasoning=is_open)
+        grammar = compile_grammar(sampling, tools, self.call_format, self._model, after_reasoning=is_open)
         sampler = self._sampler(sampling, tokens, context, grammar)
         if grammar and is_open:
             if (end := self.vocabulary("chat").tags.get(THINK_END)) is None:
@@ -130,13 +130,6 @@ class Preparer:
         if len(text) > context * self.vocabulary(field).longest_token:
             message = f"{field} has {len(text)} characters, too many for the context of {context} tokens"
             raise ContextExceededError(message)
-
-    def _grammar(self, sampling: Sampling, tools: Tools | None, after_reasoning: bool) -> str:
-        tags = self._model.vocabulary.tags if self._model.vocabulary else {}
-        grammar = compile_grammar(sampling, tools, self.call_format, tags, after_reasoning)
-        if grammar:
-            self.vocabulary("structured output")
-        return grammar
 
     def _sampler(self, sampling: Sampling, tokens: list[int], context: int, grammar: str) -> Sampler:
         sampler = resolve(sampling, self._model.defaults, self._model.stop_tokens, len(tokens), context)

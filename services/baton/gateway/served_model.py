@@ -8,8 +8,11 @@ from baton.gateway.sampling import check_ranges
 from baton.gateway.vocabulary import Vocabulary
 from baton_protos.v1.inference_pb2 import Sampling
 from baton_workers.checkpoint.settings import Settings
+from baton_workers.engine.grammar import Grammars
 from baton_workers.errors import SetupError
 from baton_workers.models.families import text_settings
+
+NO_TOKENIZER = "this model has no tokenizer.json, so it serves token ids only"
 
 
 @dataclass(frozen=True)
@@ -19,6 +22,7 @@ class ServedModel:
     vocabulary: Vocabulary | None
     stop_tokens: frozenset[int]
     defaults: Sampling
+    grammars: Grammars
 
     @classmethod
     def read(cls, name: str, folder: Path) -> "ServedModel":
@@ -32,7 +36,7 @@ class ServedModel:
         ids = [id for entry in named for id in (entry if isinstance(entry, list) else [entry])]
         ids.append(vocabulary.eos if vocabulary else None)
         stop_tokens = frozenset(id for id in ids if isinstance(id, int) and 0 <= id < vocab_size)
-        return cls(name, vocab_size, vocabulary, stop_tokens, _defaults(generation))
+        return cls(name, vocab_size, vocabulary, stop_tokens, _defaults(generation), Grammars(folder, vocab_size))
 
 
 def _defaults(generation: Settings) -> Sampling:
