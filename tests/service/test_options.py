@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 
 from baton import cli
-from baton.cluster.config import ClusterConfig, WorkerGroup
+from baton.cluster.config import ClusterConfig
+from baton.cluster.groups import WorkerGroup
 from baton_workers.config import Speculation
 
 STORED = Path(__file__).parent.parent / "stored" / "config-v1.yaml"
@@ -87,7 +88,7 @@ def test_flags_come_before_variables_and_variables_before_the_file(run, monkeypa
         ("prot: 1", "line 1: there is no setting 'prot'; did you mean port?"),
         ("port: 1\nport: 2", "line 2: port is set twice"),
         ("port: [1]", "port must be a single value"),
-        ("port: many", "--port"),
+        ("port: many", "line 1: port: "),
         ("decode: {cpu: 2}", "a list such as"),
         ("version: 2", "this release reads version 1"),
         ("- port", "lines of `setting: value`"),

@@ -7,6 +7,7 @@ import sys
 import typer
 
 from baton.cli.doctor import doctor
+from baton.cli.drain import down, drain
 from baton.cli.generate import chat, generate
 from baton.cli.join import join
 from baton.cli.serve import serve
@@ -22,7 +23,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (serve, generate, chat, status, join, doctor):
+for command in (serve, generate, chat, status, drain, join, down, doctor):
     app.command()(command)
 
 

@@ -9,8 +9,21 @@ from typing import Annotated
 
 import grpc
 import typer
+from rich.console import Console
 
-from baton.cli.options import Decode, DtypeOption, Prefill, Server, Speculate, option, parse_groups
+from baton.cli.options import (
+    ApiKey,
+    Decode,
+    DtypeOption,
+    Prefill,
+    Server,
+    Speculate,
+    Tls,
+    TlsCa,
+    connect,
+    option,
+    parse_groups,
+)
 from baton.cli.terminal import human_bytes, ready_cluster, say
 from baton.client import DEFAULT_SERVER, Client, Prompt
 from baton.cluster.config import ClusterConfig, Dtype
@@ -46,6 +59,9 @@ def generate(
     decode: Decode = None,
     dtype: DtypeOption = Dtype.AUTO,
     speculate: Speculate = "auto",
+    api_key: ApiKey = None,
+    tls: Tls = False,
+    tls_ca: TlsCa = None,
 ) -> None:
     """Stream one answer, then show its route and speed."""
     sampling = Sampling(max_tokens=max_tokens, temperature=temperature, top_p=top_p, top_k=top_k, seed=seed, stop=stop)
@@ -62,6 +78,8 @@ def generate(
     if model and (typed("model") or not typed("server")):
         if typed("server"):
             raise SetupError("give --model or --server, not both")
+        if unused := [name for name in ("api_key", "tls", "tls_ca") if typed(name)]:
+            raise SetupError(f"--{unused[0].replace('_', '-')} goes with --server, not with --model")
         config = ClusterConfig(
             model,
             parse_groups(prefill=prefill, decode=decode),
@@ -76,7 +94,7 @@ def generate(
     elif unused := [name for name in ("prefill", "decode", "dtype", "speculate") if typed(name)]:
         raise SetupError(f"--{unused[0]} goes with --model: a running server has its own")
 
-    with _connected(config, server) as client:
+    with _temporary(config) if config else connect(server, api_key, tls, tls_ca) as client:
         as_chat = not raw and client.status().has_chat_template
         _stream(client, [{"role": "user", "content": text}] if as_chat else text, sampling)
 
@@ -89,6 +107,9 @@ def chat(
     top_p: TopP = None,
     top_k: TopK = None,
     seed: Seed = None,
+    api_key: ApiKey = None,
+    tls: Tls = False,
+    tls_ca: TlsCa = None,
 ) -> None:
     """Talk with a running server. /clear starts again, Ctrl-C drops an answer, and Ctrl-D leaves."""
     sampling = Sampling(max_tokens=max_tokens, temperature=temperature, top_p=top_p, top_k=top_k, seed=seed)
@@ -97,7 +118,7 @@ def chat(
         import readline  # noqa: F401 (gives `input` line editing and history)
     opening = [{"role": "system", "content": system}] if system else []
     messages = opening
-    with Client(server) as client:
+    with connect(server, api_key, tls, tls_ca) as client:
         status = client.status()
         if not status.has_chat_template:
             raise invalid(f"{status.model} has no chat template; use `baton generate`")
@@ -132,21 +153,20 @@ def _as_text(data: bytes) -> str:
 
 
 @contextmanager
-def _connected(config: ClusterConfig | None, server: str) -> Iterator[Client]:
-    if config:
-        with ready_cluster(config) as cluster, Client(cluster.address) as client:
-            yield client
-    else:
-        with Client(server) as client:
-            yield client
+def _temporary(config: ClusterConfig) -> Iterator[Client]:
+    with ready_cluster(config) as cluster, Client(cluster.address) as client:
+        yield client
 
 
 def _stream(client: Client, prompt: Prompt, sampling: Sampling) -> str:
     started, first_token, text = time.perf_counter(), 0.0, ""
+    thinking = Console(stderr=True, style="dim", markup=False, highlight=False, emoji=False, soft_wrap=True)
     try:
         with closing(client.stream(prompt, sampling)) as responses:
             for response in responses:
                 first_token = first_token or time.perf_counter()
+                if response.reasoning:
+                    thinking.print(response.reasoning, end="")
                 text += response.text
                 print(response.text, end="", flush=True)
     finally:

@@ -1,13 +1,14 @@
 """Flags that several commands take."""
 
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from baton.cluster.config import Dtype, WorkerGroup
+from baton.client import Client
+from baton.cluster.config import Dtype
+from baton.cluster.groups import MAX_REQUESTS, WorkerGroup, merge_groups
 from baton.router.policy import Role
-
-MAX_REQUESTS = 4096
 
 
 def option(name: str, help: str, **settings: Any) -> Any:
@@ -16,7 +17,7 @@ def option(name: str, help: str, **settings: Any) -> Any:
 
 
 def workers_option(role: Role, help: str) -> Any:
-    return option(role, f"{help} May be repeated.", metavar="BACKEND[:N]")
+    return option(role, f"{help} May be repeated.", metavar="BACKEND[:N|:MIN-MAX]")
 
 
 Server = Annotated[str, option("server", "A running server.", metavar="HOST:PORT")]
@@ -29,7 +30,24 @@ WorkerMemory = Annotated[
 ]
 DtypeOption = Annotated[Dtype, option("dtype", "Of weights and activations. Recurrent state is always float32.")]
 Speculate = Annotated[str, option("speculate", "Speculative decoding.", metavar="auto|off|mtp:K|ngram:K")]
+ClusterKey = Annotated[str | None, option("cluster-key", "For the store's and the workers' ports.", metavar="KEY")]
+AllowUnauthenticated = Annotated[bool, option("allow-unauthenticated", "Go beyond loopback with no key or token.")]
+TokenFile = Annotated[
+    Path | None, option("token-file", "Holds Ray's token. Default: RAY_AUTH_TOKEN.", exists=True, dir_okay=False)
+]
+ApiKey = Annotated[str | None, option("api-key", "One of the server's API keys.", metavar="KEY")]
+AdminKey = Annotated[str | None, option("admin-key", "The server's admin key.", metavar="KEY")]
+Tls = Annotated[bool, option("tls", "The server uses TLS.")]
+TlsCa = Annotated[
+    Path | None, option("tls-ca", "Use TLS, and trust these certificates.", exists=True, dir_okay=False, metavar="FILE")
+]
+
+
+def connect(server: str, key: str | None, tls: bool, tls_ca: Path | None) -> Client:
+    """BATON_API_KEY may be a server's own, which lists several keys. Any of them will do."""
+    return Client(server, api_key=next(iter((key or "").split()), None), tls=tls_ca or tls)
 
 
 def parse_groups(**by_role: list[str] | None) -> list[WorkerGroup]:
-    return [WorkerGroup.parse(Role(role), text) for role, texts in by_role.items() for text in texts or ()]
+    given = [WorkerGroup.parse(Role(role), text) for role, texts in by_role.items() for text in texts or ()]
+    return merge_groups(given)

@@ -10,7 +10,7 @@ from rich.console import Console, Group, RenderableType
 from rich.live import Live
 from rich.table import Column, Table
 
-from baton.cli.options import Server, option
+from baton.cli.options import AdminKey, ApiKey, Server, Tls, TlsCa, connect, option
 from baton.cli.terminal import human_bytes
 from baton.client import DEFAULT_SERVER, Client
 from baton.errors import BatonError
@@ -28,12 +28,16 @@ def status(
     server: Server = DEFAULT_SERVER,
     as_json: Annotated[bool, option("json", "Print JSON; with --watch, one line a second.")] = False,
     watch: Annotated[bool, option("watch", "Keep the view up to date, until Ctrl-C.")] = False,
+    api_key: ApiKey = None,
+    admin_key: AdminKey = None,
+    tls: Tls = False,
+    tls_ca: TlsCa = None,
 ) -> None:
     """Show a running server's workers, queue and store."""
     console = Console(markup=False, highlight=False, emoji=False)
     if not console.is_terminal:
         console.width = 1000  # A pipe has no edge to wrap at.
-    with Client(server) as client:
+    with connect(server, admin_key or api_key, tls, tls_ca) as client:
         first = _read(client)
         if watch:
             with suppress(KeyboardInterrupt, BrokenPipeError):

@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, TypeVar
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
-from baton.client import Client
 from baton.cluster.config import ClusterConfig
 from baton_protos.v1.inference_pb2 import WorkerStatus
 from baton_workers.errors import SetupError
@@ -22,6 +21,10 @@ if TYPE_CHECKING:
 Started = TypeVar("Started")
 
 _ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+class Terminated(KeyboardInterrupt):
+    """SIGTERM, which asks for an orderly end rather than a quick one."""
 
 
 def say(message: str) -> None:
@@ -41,8 +44,8 @@ def ready_cluster(config: ClusterConfig) -> Iterator["Cluster"]:
     from baton.cluster.launch import running_cluster  # Commands that are only clients start faster without it.
 
     with until_signalled(partial(running_cluster, config)) as cluster:
-        with Client(cluster.address) as client:
-            watch_loading(lambda: client.status().workers)
+        watch_loading(cluster.loading)
+        cluster.wait_until_routable()
         yield cluster
 
 
@@ -62,10 +65,22 @@ def until_signalled(start: Callable[[Callable[[str], None]], AbstractContextMana
             _handle_signals(signal.SIG_IGN)
 
 
+def wait_for_signal(check: Callable[[], None], wind_down: Callable[[], None], always: bool = False) -> None:
+    """Inside `until_signalled`. SIGTERM, or if `always` any signal, runs `wind_down`, which a second one cuts short."""
+    try:
+        while True:
+            check()
+            time.sleep(0.5)  # Not a wait without end: a signal that another thread receives would not wake it.
+    except KeyboardInterrupt as interrupt:
+        if always or isinstance(interrupt, Terminated):
+            _interrupt_once()
+            wind_down()
+
+
 def _interrupt_once() -> None:
     def interrupt(number: int, frame: object) -> None:
         _handle_signals(signal.SIG_IGN)
-        raise KeyboardInterrupt
+        raise Terminated if number == signal.SIGTERM else KeyboardInterrupt
 
     _handle_signals(interrupt)
 

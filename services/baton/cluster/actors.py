@@ -1,91 +1,241 @@
 """The store and the workers as named Ray actors. Ray places and watches them; requests reach them over gRPC."""
 
 import logging
-import math
 import os
-from collections import Counter
-from collections.abc import Sequence
-from dataclasses import replace
+import signal
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import ray
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+from google.protobuf.empty_pb2 import Empty
 
-from baton.cluster.config import WorkerGroup
-from baton.cluster.ray_node import RayNode
-from baton.router.policy import Role
-from baton.router.router import WorkerAddress
+from baton import __version__
+from baton.cluster.deployment import BuiltInStore
+from baton.cluster.groups import Shape
+from baton.cluster.run_dir import note_worker
+from baton.cluster.security import Secrets
+from baton.cluster.supervisor import DRAIN_SECONDS, Sighting
+from baton.cluster.worker_calls import ask_to_drain, describe
+from baton.telemetry import export_worker
+from baton_protos.v1.inference_pb2 import WorkerStatus
 from baton_store.access import StoreAccess
 from baton_store.catalog import open_catalog
 from baton_store.server import StoreServer
+from baton_workers.checkpoint.locate import locate
 from baton_workers.config import EngineConfig
 from baton_workers.errors import SetupError
+from baton_workers.host import usable_memory_bytes
+from baton_workers.models.families import build_model
 from baton_workers.service import WorkerServer
 
-_DEVICE_NAMES = {"GPU": "NVIDIA GPU", "TPU": "TPU"}
+ON_HEAD = {"node:__internal_head__": 0.001}  # Ray gives its head this resource.
+
+_STORE_SHARE = 0.15  # Of the host's memory.
+
+
+class Orders(NamedTuple):
+    """What every worker of a cluster is told."""
+
+    source: str  # The model's name or folder.
+    engine: EngineConfig
+    store: StoreAccess
+    home: Path | None
+    version: str
+
+
+def show_logs() -> None:
+    """Ray keeps what an actor writes, and its dashboard shows it."""
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    for package in ("baton", "baton_workers", "baton_store"):
+        logging.getLogger(package).setLevel(logging.INFO)
 
 
 class StateStore:
-    def __init__(self, budget_bytes: int, redis_url: str | None, host: str) -> None:
-        self._server = StoreServer(budget_bytes, open_catalog(redis_url), host)
+    def __init__(self) -> None:
+        show_logs()
+        self._server: StoreServer | None = None
 
-    def address(self) -> str:
-        return self._server.address
-
-
-class Worker:
-    def __init__(self, id: str, role: str, config: EngineConfig, home: Path) -> None:
-        os.environ["HOME"] = str(home)  # Ray's is temporary, and compiled kernels should outlive it.
-        logging.basicConfig(format="%(levelname)s %(message)s")
-        self._arguments = id, role, config
-
-    def serve(self, store_address: str, host: str) -> str:
-        self._server = WorkerServer(*self._arguments, StoreAccess((store_address,)), host)
+    def serve(self, store: BuiltInStore, secrets: Secrets, port: int) -> str:
+        """Its address. Only the first call starts anything."""
+        if not self._server:
+            budget = store.memory_bytes or int(usable_memory_bytes() * _STORE_SHARE)
+            self._server = StoreServer(
+                budget,
+                open_catalog(secrets.redis, must_answer=False),
+                ray.util.get_node_ip_address(),
+                port=port,
+                key=secrets.cluster_key,
+                disk=store.disk,
+            )
         return self._server.address
 
     def __repr__(self) -> str:
+        return "state-store"
+
+
+class Worker:
+    def __init__(self, id: str, shape: Shape) -> None:
+        show_logs()
+        self._id, self._shape = id, shape
+        self._server: WorkerServer | None = None
+
+    def serve(self, orders: Orders) -> str:
+        """Its address. Only the first call starts anything."""
+        self._server = self._server or self._start(orders)
+        return self._server.address
+
+    def is_placed(self) -> bool:
+        return True
+
+    def _start(self, orders: Orders) -> WorkerServer:
+        if orders.version != __version__:
+            raise SetupError(f"the cluster runs Baton {orders.version}, and its node has {__version__}")
+        if orders.home:
+            os.environ["HOME"] = str(orders.home)  # Ray's is temporary, and compiled kernels should outlive it.
+        shape = self._shape
+        config = replace(
+            orders.engine,
+            folder=locate(orders.source, weights=not orders.engine.random_weights, check=build_model),
+            backend=shape.backend,
+            device_sharers=shape.device_sharers,
+            max_requests=shape.max_requests,
+            memory_bytes=shape.memory_bytes,
+        )
+        server = WorkerServer(self._id, shape.role.value, config, orders.store, ray.util.get_node_ip_address())
+
+        def status() -> WorkerStatus:
+            return server.Describe(Empty(), None).status  # type: ignore[arg-type]
+
+        note_worker(self._id, server.address, lambda: status().state == "ready")
+        export_worker(status)
+        logging.getLogger(__name__).info("%s listens on %s", self._id, server.address)
+
+        def leave() -> None:
+            try:
+                server.drain(DRAIN_SECONDS)
+            finally:
+                os._exit(0)
+
+        signal.signal(signal.SIGTERM, lambda *_: threading.Thread(target=leave, daemon=True).start())
+        return server
+
+    def __repr__(self) -> str:
         """Ray shows this in its dashboard and before each log line."""
-        return self._arguments[0]
+        kind = f"{self._shape.role}-{self._shape.backend}"
+        return self._id if self._id.startswith(kind) else f"{self._id} ({kind})"
 
 
-def start(actor: type, name: str, *arguments: object, **resources: float) -> Any:
-    """Starts an actor on this machine. It ends with its last handle."""
-    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-    options = {"num_cpus": 0, "num_gpus": resources.pop("GPU", 0), "resources": resources, "scheduling_strategy": here}
-    return ray.remote(actor).options(name=name, **options).remote(*arguments)
+def start(actor: type, name: str, *arguments: object, resources: Mapping[str, float], **options: Any) -> Any:
+    """Starts an actor, or finds the one that has this name."""
+    custom = dict(resources)
+    options |= {
+        "num_cpus": custom.pop("CPU", 0),
+        "num_gpus": custom.pop("GPU", 0),
+        "memory": custom.pop("memory", None),
+    }
+    return ray.remote(actor).options(name=name, get_if_exists=True, resources=custom, **options).remote(*arguments)
 
 
 def wait(call: Any, timeout: float | None = None) -> Any:
     """The result of a call to an actor. Its refusals, and its death, become a SetupError."""
     try:
         return ray.get(call, timeout=timeout)
-    except ray.exceptions.RayTaskError as error:
-        raise SetupError(str(error.cause)) from None
     except ray.exceptions.RayError as error:
-        raise SetupError(f"an actor does not answer: {str(error).strip().splitlines()[-1]}") from None
+        raise SetupError(_reason(error)) from None
 
 
-class Workers:
-    """This machine's workers. They listen once `serve` returns, and go on loading."""
+def is_done(call: Any, timeout: float = 0) -> bool:
+    return bool(ray.wait([call], timeout=timeout)[0])
 
-    def __init__(self, groups: Sequence[WorkerGroup], engine: EngineConfig, node: RayNode, controller: Any) -> None:
-        self._host = node.host
-        self._actors: list[tuple[str, Role, Any]] = []
-        each = [(role, backend, node.devices.used_by(backend)) for role, backend, size in groups for _ in range(size)]
-        users = Counter(device for _, _, device in each)
-        for role, backend, device in each:
-            if not (count := node.devices.count(device)):
-                raise SetupError(f"the {backend} back end cannot run: this machine shows no {_DEVICE_NAMES[device]}")
-            if device == "TPU" and users[device] > count:
-                raise SetupError(f"{users[device]} workers need a TPU chip each, and this machine has {count}")
-            sharers = math.ceil(users[device] / count)
-            # Ray counts in ten-thousandths.
-            resources = {} if device == "host" else {str(device): (10_000 // sharers) / 10_000}
-            id = wait(controller.new_id.remote(f"{role}-{backend}"))
-            config = replace(engine, backend=backend, device_sharers=sharers)
-            self._actors.append((id, role, start(Worker, id, id, role.value, config, Path.home(), **resources)))
 
-    def serve(self, store_address: str) -> list[WorkerAddress]:
-        addresses = wait([actor.serve.remote(store_address, self._host) for _, _, actor in self._actors])
-        return [WorkerAddress(id, role, at) for (id, role, _), at in zip(self._actors, addresses, strict=True)]
+def _reason(error: ray.exceptions.RayError) -> str:
+    if isinstance(error, ray.exceptions.RayTaskError):
+        return str(error.cause)
+    return f"an actor does not answer: {str(error).strip().splitlines()[-1]}"
+
+
+class Watched:
+    """An actor whose `serve` is called again and again: the first call starts it, and the others show that it lives."""
+
+    def __init__(self, handle: Any) -> None:
+        self.handle = handle
+        self.address: str | None = None
+        self.refusal: str | None = None  # Why it could not start.
+        self.ended = False
+        self._call: Any = None
+
+    def poll(self, *arguments: object) -> None:
+        """Never waits."""
+        if self._call is not None and is_done(self._call):
+            try:
+                self.address = ray.get(self._call)
+            except ray.exceptions.RayTaskError as error:
+                self.refusal = _reason(error)
+            except ray.exceptions.ActorUnavailableError:
+                pass  # Ray has yet to learn whether it died.
+            except ray.exceptions.RayError:
+                self.ended = True
+            self._call = None
+        if self._call is None and not self.ended and not self.refusal:
+            self._call = self.handle.serve.remote(*arguments)
+
+
+@dataclass
+class _Started:
+    actor: Watched
+    placed: Any  # A call that returns once Ray has found it a node.
+    shape: Shape
+
+
+class WorkerActors:
+    """The supervisor's processes. Unless `detached`, they end with the process that started them."""
+
+    def __init__(self, orders: Callable[[], Orders], *, detached: bool) -> None:
+        self._orders = orders
+        self._lifetime = "detached" if detached else None
+        self._started: dict[str, _Started] = {}
+
+    def start(self, id: str, shape: Shape) -> None:
+        options = {"label_selector": dict(shape.labels), "lifetime": self._lifetime}
+        handle = start(Worker, id, id, shape, resources=shape.resources, **options)
+        self._started[id] = _Started(Watched(handle), handle.is_placed.remote(), shape)
+        self._started[id].actor.poll(self._orders())
+
+    def look(self, ids: Sequence[str]) -> dict[str, Sighting]:
+        orders, seen = self._orders(), {}
+        for id in ids:
+            self._started[id].actor.poll(orders)
+            if sighting := _without_asking(self._started[id]):
+                seen[id] = sighting
+        listening = {id: address for id in ids if id not in seen and (address := self._started[id].actor.address)}
+        for id, found in zip(listening, describe(list(listening.values()), orders.store.key), strict=True):
+            seen[id] = Sighting(found.status if found else None, listening[id])
+        return seen
+
+    def drain(self, id: str) -> None:
+        if address := self._started[id].actor.address:
+            ask_to_drain(address, self._orders().store.key)
+
+    def end(self, id: str) -> None:
+        with suppress(ray.exceptions.RayError):
+            ray.kill(self._started.pop(id).actor.handle)
+
+
+def _without_asking(started: _Started) -> Sighting | None:
+    actor = started.actor
+    if actor.ended:
+        return Sighting(WorkerStatus(state="failed", detail="its process has ended"), ended=True)
+    if actor.refusal:
+        return Sighting(WorkerStatus(state="failed", detail=actor.refusal))
+    if actor.address:
+        return None
+    if is_done(started.placed):
+        return Sighting(WorkerStatus(state="loading", detail="fetching the model"))
+    needs = ", ".join(f"{name}: {amount:g}" for name, amount in started.shape.resources.items())
+    return Sighting(
+        WorkerStatus(state="loading", detail=f"waiting for a Ray node with {needs or 'room'}"), placed=False
+    )

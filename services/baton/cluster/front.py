@@ -6,15 +6,16 @@ import socket
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import aclosing, contextmanager, suppress
+from contextlib import aclosing, contextmanager
+from typing import NamedTuple
 
 from baton.cluster.config import ClusterConfig
 from baton.gateway.core import Gateway
 from baton.gateway.grpc_api import serving_grpc
 from baton.gateway.http_api import serving_http
 from baton.gateway.served_model import ServedModel
-from baton.router.config import RouterConfig
 from baton.router.router import Router, WorkerAddress
+from baton.telemetry import Telemetry
 from baton_protos.transport import join_address
 from baton_store.access import StoreAccess
 from baton_workers.errors import SetupError
@@ -22,7 +23,14 @@ from baton_workers.errors import SetupError
 _ROSTER_SECONDS = 0.5
 
 Roster = Callable[[], Sequence[WorkerAddress]]
-"""Asks which workers the cluster has now."""
+"""The workers that the cluster was last known to have. It runs on the event loop, so it must not wait."""
+
+
+class Front(NamedTuple):
+    """For other threads."""
+
+    router: Router  # Only to read its attributes.
+    finish: Callable[[float], None]  # Fails readiness, and gives the open streams this many seconds to end.
 
 
 def listen(host: str, port: int, flag: str) -> socket.socket:
@@ -37,22 +45,36 @@ def listen(host: str, port: int, flag: str) -> socket.socket:
 
 @contextmanager
 def running_front(
-    config: ClusterConfig, model: ServedModel, roster: Roster, store: StoreAccess, http: socket.socket
+    config: ClusterConfig,
+    model: ServedModel,
+    roster: Roster,
+    store: StoreAccess,
+    http: socket.socket,
+    started: Callable[[Front], None] = lambda front: None,
 ) -> Iterator[int]:
     """Gives the gRPC port."""
     port: Future[int] = Future()
     stop: Future[None] = Future()
 
     async def serve() -> None:
-        async with aclosing(Router(roster(), store, RouterConfig(config.disaggregate, config.max_queue))) as router:
+        loop, telemetry = asyncio.get_running_loop(), Telemetry()
+
+        def finish(seconds: float) -> None:
+            if hasattr(gateway, "finish"):
+                asyncio.run_coroutine_threadsafe(gateway.finish(seconds), loop).result()
+
+        async with aclosing(Router(roster(), store, config.router, telemetry.trace)) as router:
             gateway = Gateway(model, router, config.gateway)
-            async with serving_grpc(gateway, config.host, config.port) as taken, serving_http(gateway, http):
+            async with (
+                telemetry.watching(router.status),
+                serving_grpc(gateway, config.host, config.port) as taken,
+                serving_http(gateway, http, telemetry.text),
+            ):
+                started(Front(router, finish))
                 port.set_result(taken)
                 stopping = asyncio.wrap_future(stop)
                 while not (await asyncio.wait([stopping], timeout=_ROSTER_SECONDS))[0]:
-                    if config.cluster_address:
-                        with suppress(SetupError):  # With no word from the controller, keep the workers we know.
-                            await router.set_workers(await asyncio.to_thread(roster))
+                    await router.set_workers(roster())
 
     def run() -> None:
         try:
