@@ -86,16 +86,16 @@ def test_state_may_arrive_pages_first_while_steps_run_and_a_masked_row_need_not_
 
 def test_each_token_obeys_the_mask_for_its_position_and_other_rows_are_left_alone(hybrid, runner):
     prompt, free = prompt_of(4), hot(seed=5)
-    settings = hot(top_k=60, top_p=0.98, frequency_penalty=0.5, logit_bias={9: 2}, min_tokens=9, stop_token_ids=[3])
+    settings = hot(seed=2, frequency_penalty=0.5, logit_bias={9: 2}, min_tokens=9, stop_token_ids=[3])
     allowed = np.random.default_rng(0).random((20, VOCAB)) < 0.7
     allowed[:, oracle_for(hybrid).logits(prompt, [0])[0].topk(20).indices] = False
-    allowed[1] = np.arange(VOCAB) == 31  # The sign bit of its word, and fewer tokens than top-k.
+    allowed[1] = np.arange(VOCAB) == 31  # The sign bit of its word.
     others = run(runner, admitting(place_of(1), prompt, free, prefills=[Row(1, 4)]))[0].tokens
     (emitted,) = run(
         runner, admitting(place_of(2), prompt, settings, prefills=[Row(2, 4, masks=masks_of(allowed[:1]))])
     )
     answer, steps = list(emitted.tokens), 1
-    while len(answer) < 12:
+    while len(answer) < 8:
         drafts, row = emitted.next_drafts, Row(2, 1 + DRAFTS, masks=masks_of(allowed[len(answer) :][: 1 + DRAFTS]))
         other, emitted = run(runner, Plan(decodes=[Row(1, 1 + DRAFTS), row]))
         assert emitted.tokens[:-1] == drafts[: len(emitted.tokens) - 1] and not other.next_drafts
@@ -103,7 +103,7 @@ def test_each_token_obeys_the_mask_for_its_position_and_other_rows_are_left_alon
     assert steps < len(answer), "no draft was accepted"
 
     allowed[len(answer) :] = True  # Masks last for one step.
-    answer += decode(runner, 2, 3)[0]
+    answer += decode(runner, 2, 2)[0]
     oracle_for(hybrid).check(prompt, others, free)
     for index, logits in enumerate(oracle_for(hybrid).logits(prompt, answer)):
         masked = logits.masked_fill(torch.from_numpy(~allowed[index]), -torch.inf)
@@ -113,7 +113,7 @@ def test_each_token_obeys_the_mask_for_its_position_and_other_rows_are_left_alon
 
 def test_a_mask_that_allows_nothing_gives_no_token(runner):
     row = Row(1, 1, masks=masks_of(np.zeros((1, VOCAB), bool)))
-    assert run(runner, admitting(place_of(1), [1], hot(top_k=5, top_p=0.5), prefills=[row]))[0].tokens == [-1]
+    assert run(runner, admitting(place_of(1), [1], hot(top_p=0.5), prefills=[row]))[0].tokens == [-1]
 
 
 def test_prompt_logprobs_agree_with_transformers_across_chunks_and_blocks(hybrid, runner):

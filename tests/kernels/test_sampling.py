@@ -11,6 +11,7 @@ from baton_workers.models.batch import Phase, Table, pack_layout
 from tests.support.engines import prompt_of, sampler
 from tests.support.kernels import DEVICE, ODD, SHAPES, fast, integers, normal, plain
 from tests.support.oracle import final_scores
+from tests.support.plans import masks_of
 
 both_backends = pytest.mark.parametrize("ops", [plain, fast], ids=["reference", "triton"])
 
@@ -67,6 +68,21 @@ def test_every_option_agrees_with_transformers_processors(ops, shape):
             assert actual == [int(final_scores(row, prompt, answer, s).argmax()) for row, s in rows]
         else:  # transformers breaks ties at the edge of top-p by their order, and we keep them all.
             assert actual == plain.sample(logits, table, slots, positions).tolist()
+
+
+@both_backends
+@pytest.mark.parametrize("shape", SHAPES)
+def test_masks_come_before_the_filters(ops, shape):
+    prompt, drafts = [0, 1, 2], [5]
+    samplers = [sampler(seed=index, **SETTINGS[index]) for index in (0, 3, 5, 10)]
+    storage = Storage([], Capacity(4, 1, 16, 256, 32), shape.vocab, DEVICE)
+    storage.admit([Admission(i + 1, prompt, 3, 2, drafts, s) for i, s in enumerate(samplers)])
+    allowed = torch.rand(4, 2, shape.vocab) < torch.tensor([0.5, 0.002, 0.1, 0.5])[:, None, None]
+    storage.mask({i + 1: masks_of(rows.numpy()).view("<i4") for i, rows in enumerate(allowed)})
+    logits = 2 * normal(4, shape.vocab)
+    actual = ops.sample(logits, storage.memory.table, integers([1, 2, 3, 4]), integers([4] * 4))
+    rows = zip(logits.cpu().masked_fill(~allowed[:, 1], -math.inf), samplers, strict=True)
+    assert actual.tolist() == [int(final_scores(row, prompt, drafts, s).argmax()) for row, s in rows]
 
 
 @both_backends

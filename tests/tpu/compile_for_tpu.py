@@ -25,11 +25,12 @@ import jax
 from jax import ShapeDtypeStruct as Shaped
 from jax.experimental import topologies
 
+from baton_store.snapshot.schema import Kind
 from baton_workers.backends.tpu.kernels.ops import PallasOps
 from baton_workers.backends.tpu.launches import PureSteps
 from baton_workers.backends.tpu.physical import NarrowRows
 from baton_workers.backends.tpu.programs import lower
-from baton_workers.backends.tpu.storage import empty_memory
+from baton_workers.backends.tpu.storage import copy_row, empty_memory
 from baton_workers.backends.tpu.tiles import Bucket
 from baton_workers.config import EngineConfig, Speculation
 from baton_workers.engine.capacity import Capacity
@@ -38,7 +39,7 @@ from baton_workers.models.ops import DeltaInputs
 from baton_workers.models.rope import ROPE_TABLE
 from benchmarks.shapes import SHAPES
 
-CAPACITY = Capacity(slots=100, pages=4200, page_tokens=64, max_context=262_144, prefill_tokens=2048)
+CAPACITY = Capacity(slots=100, pages=4200, page_tokens=64, max_context=262_144, prefill_tokens=2048, spare_slots=50)
 PREFILL, DECODE, VERIFY = Bucket.prefill(32, 32), Bucket.decode(32), Bucket.decode(32, drafts=3)
 QWEN_9B = SHAPES["9B"] | {"num_hidden_layers": 2, "full_attention_interval": 2}
 DEMO = json.loads((Path(__file__).parents[2] / "workers/baton_workers/checkpoint/demo/config.json").read_text())
@@ -86,13 +87,20 @@ def step_programs():
         weights[name] = Shaped((sum(shape[0] for shape in shapes), *shapes[0][1:]), weight.dtype or "bfloat16")
     for bucket in (Bucket.prefill(8, 8), Bucket.decode(8), Bucket.decode(8, drafts=3)):
         yield bucket.phase.value, partial(PureSteps(model, PallasOps()).step, bucket), (memory, weights, bucket.pack())
+    for kind in Kind:
+        names = [spec.name for spec in model.schema("bfloat16") if spec.kind is kind]
+        yield f"copy {kind.name.lower()}", partial(copy_row, names), (memory, Shaped((2, 1), "int32"))
+
+    def score(table, *arguments):
+        return table, PureSteps(model, PallasOps()).score(table, *arguments)
+
+    yield "score", score, (memory.table, weights, Shaped((64, model.norm.width), "bfloat16"), Shaped((4, 64), "int32"))
 
 
 def copied_pools(text):
     """The shapes of large copies that span all slots or all pages."""
-    copies = re.findall(
-        rf"= \(?\w+\[((?:{CAPACITY.slots + 1}|{CAPACITY.pages + 1}),[\d,]+)\].* copy(?:-start)?\(", text
-    )
+    rows = "|".join(str(1 + n) for n in (CAPACITY.slots, CAPACITY.slots + CAPACITY.spare_slots, CAPACITY.pages))
+    copies = re.findall(rf"= \(?\w+\[((?:{rows}),[\d,]+)\].* copy(?:-start)?\(", text)
     return [shape for shape in copies if math.prod(map(int, shape.split(","))) > 1 << 22]
 
 

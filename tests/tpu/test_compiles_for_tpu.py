@@ -36,7 +36,7 @@ def test_kernels(programs, count):
 
 def test_whole_steps():
     # A delta-rule layer, an attention layer and the MTP layer. Verifying adds a replay, and two passes that draft.
-    expected = {"prefill": 3, "decode": 3, "verify": 6}
+    expected = {"prefill": 3, "decode": 3, "verify": 6, "copy paged": 0, "copy slot": 0, "score": 0}
     for reports in compile_for_each_chip("steps"):
         assert {report["name"]: report["kernels"] for report in reports} == expected
         assert not any(report["copied_pools"] for report in reports), reports

@@ -66,6 +66,7 @@ def test_every_combination_of_options_samples_the_references_token():
         "min_p": [0, 0.2],
         "adjusted": [0, 1],
         "min_length": [0, 99],
+        "masked": [0, 1 + MAX_DRAFTS],
     }
     columns = dict(zip(options, zip(*itertools.product(*options.values()), strict=True), strict=True))
     rows = len(columns["top_k"])

@@ -17,6 +17,7 @@ from baton_workers.backends.base import Progress
 from baton_workers.config import EngineConfig
 from baton_workers.engine.plan import Admission, PageGrant, Place, Plan, Row, Runner
 from baton_workers.errors import SetupError
+from baton_workers.models.batch import mask_of
 
 log = logging.getLogger(__name__)
 
@@ -118,6 +119,8 @@ def _run_steps(runner: Runner) -> Trace:
     # One row keeps its own drafts. The other is given some that cannot be sampled, so its commit must drop them.
     refused = admissions[0]._replace(tokens=tuple(tokens[1]), consumed=len(tokens[1]) - 1, drafts=[0] * drafts)
     decodes = [Row(slot, 1 + drafts, logprobs=_ALTERNATIVES) for slot in tokens]
+    masks = [mask_of(list(favoured[index % 2 :: 2]), runner.vocab_size) for index in range(1 + drafts)]
+    decodes[0] = decodes[0]._replace(masks=np.stack(masks))
     submit(Plan([refused], grants, decodes=decodes, drafts=drafts))
 
     trace = {"tokens": np.array(sampled), "logits": np.array(logprobs) + np.log(runner.vocab_size)}

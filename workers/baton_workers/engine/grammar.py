@@ -14,7 +14,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from tokenizers import Tokenizer
 
 from baton_protos.v1.snapshot_pb2 import Sampler
-from baton_workers.models.batch import MASK_BITS, mask_words
+from baton_workers.models.batch import MASK_BITS, mask_of
 
 _CACHED_GRAMMARS = 64
 _LIMITS = LLParserLimits(verbose_errors=False)  # Or errors would quote the answer so far.
@@ -73,9 +73,9 @@ class Constraint:
         self._matcher, self._rolls_back = grammar.matcher.deep_copy(), grammar.rolls_back
         self._awaited = sampler.grammar_after if sampler.HasField("grammar_after") else None
         self._stop_tokens = frozenset(sampler.stop_token_ids)
-        self._everything = _mask_of(slice(vocab_size), vocab_size)
-        self._stops = _mask_of(list(self._stop_tokens), vocab_size)
-        self._others = _mask_of(slice(min(grammar.end, vocab_size)), vocab_size) & ~self._stops
+        self._everything = mask_of(slice(vocab_size), vocab_size)
+        self._stops = mask_of(list(self._stop_tokens), vocab_size)
+        self._others = mask_of(slice(min(grammar.end, vocab_size)), vocab_size) & ~self._stops
 
     def masks(self, drafts: Sequence[int] = ()) -> np.ndarray:
         """For the next token, then for the one after each draft, up to a draft that is ruled out or ends the answer."""
@@ -123,12 +123,6 @@ def _load_tokenizer(path: Path, vocab_size: int) -> LLTokenizer:
         return LLTokenizer(tokenizer.to_str(), n_vocab=max(vocab_size, end + 1), eos_token=end)
     except Exception as error:  # tokenizers raises nothing narrower.
         raise GrammarError(f"structured output cannot use this model's {path.name}: {error}") from None
-
-
-def _mask_of(tokens: slice | list[int], vocab_size: int) -> np.ndarray:
-    allowed = np.zeros(mask_words(vocab_size) * MASK_BITS, bool)
-    allowed[tokens] = True
-    return np.packbits(allowed, bitorder="little").view("<u4")
 
 
 def _raise_if_failed(matcher: LLMatcher, what: str) -> None:

@@ -6,7 +6,7 @@ import numpy as np
 
 from baton_protos.v1.snapshot_pb2 import Sampler
 from baton_workers.engine.plan import Admission, Copy, Place, Plan, Row, Runner
-from baton_workers.models.batch import mask_words
+from baton_workers.models.batch import mask_of
 
 _SAMPLER = Sampler(temperature=1, top_p=0.9, top_k=2, repetition_penalty=1.5, logprobs=1)
 
@@ -27,7 +27,7 @@ def warm_up(runner: Runner, shapes: Iterable[tuple[int, int]]) -> None:
 
 def _use_every_option(runner: Runner) -> None:
     drafts, spare = runner.speculation.drafts, runner.capacity.slots + 1
-    masks = np.full((1 + drafts, mask_words(runner.vocab_size)), 0xFFFFFFFF, np.uint32)
+    masks = np.stack([mask_of([0], runner.vocab_size)] * (1 + drafts))
     tokens = min(2, runner.capacity.prefill_tokens)
     chunk = Row(1, tokens, masks=masks[:1], prompt_logprobs=1)
     runner.submit(Plan([Admission(1, [0] * tokens, tokens, 0, (), _SAMPLER)], prefills=[chunk], drafts=drafts))()

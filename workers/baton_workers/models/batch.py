@@ -32,6 +32,13 @@ def mask_words(vocab_size: int) -> int:
     return -(-vocab_size // MASK_BITS)
 
 
+def mask_of(tokens: slice | list[int], vocab_size: int) -> np.ndarray:
+    """uint32 [word]: allows these tokens."""
+    allowed = np.zeros(mask_words(vocab_size) * MASK_BITS, bool)
+    allowed[tokens] = True
+    return np.packbits(allowed, bitorder="little").view("<u4")
+
+
 class Phase(Enum):
     PREFILL = "prefill"  # Any number of known tokens a row.
     DECODE = "decode"  # One token a row.
