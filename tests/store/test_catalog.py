@@ -142,6 +142,13 @@ def test_a_bad_url_is_refused_without_its_password(url):
     assert "hunter2" not in str(refusal.value)
 
 
+def test_a_redis_that_quotes_the_password_is_not_quoted(tmp_path):
+    with RedisServer(tmp_path, "--rename-command", "HELLO", "", "--rename-command", "AUTH", "") as server:
+        with pytest.raises(StoreError, match="unknown command") as refusal:
+            open_catalog(f"redis://:hunter2@127.0.0.1:{server.port}")
+        assert "hunter2" not in str(refusal.value)
+
+
 def test_redis_with_a_password_and_tls(tmp_path, stores, caplog):
     certificate, secret, port = tmp_path / "certificate.pem", tmp_path / "key.pem", free_port()
     command = [require("openssl", "`apt-get install openssl`"), "req", "-x509", "-newkey", "rsa:2048", "-nodes"]

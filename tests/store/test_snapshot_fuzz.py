@@ -29,9 +29,7 @@ MANIFEST = Manifest(
 ).SerializeToString()
 
 SIZES = st.sampled_from([0, 1, 6, 64, 2**24, 2**31, 2**32 - 1])
-NAMES = st.sampled_from(
-    ["", "kv", "recurrent", "draft", "token", "layer", "float32", "bfloat16", "object", "V9999"]
-)
+NAMES = st.sampled_from(["", "kv", "recurrent", "draft", "token", "layer", "float32", "bfloat16", "object", "V9999"])
 LIES = st.sampled_from(["size", "start", "name", "dtype", "state", "digest", "axes", "tokens", "repeated", "left out"])
 
 

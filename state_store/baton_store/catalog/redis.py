@@ -26,11 +26,12 @@ logger = logging.getLogger("baton.store")
 EXPIRY_SECONDS = 10
 RENEW_SECONDS = 1.0
 QUERY_SECONDS = 0.1  # A request is waiting, and the shards can be asked instead.
+_MAX_QUERY_FIELDS = 8192  # Past this, asking the shards side by side is quicker than parsing Redis's answer.
 _WRITE_SECONDS = 2
 _SETTLE_SECONDS = 0.25
 _PREFIX = "baton:v1:prefixes:"
 _STAMP = b"stamp"
-_FAILURES = (redis.RedisError, OSError, DecodeError)
+_FAILURES = (redis.RedisError, OSError, ValueError, DecodeError)
 
 
 class RedisCatalog:
@@ -50,7 +51,7 @@ class RedisCatalog:
             try:
                 self._writes.ping()
             except _FAILURES as error:
-                raise StoreError(f"cannot use Redis: {error}") from None
+                raise StoreError(f"cannot use Redis: {self._describe(error)}") from None
 
     def start(self, address: str) -> None:
         self._mirror = threading.Thread(target=self._keep_mirror, args=[_PREFIX + address], name="catalog", daemon=True)
@@ -71,7 +72,7 @@ class RedisCatalog:
 
     def find(self, anchors: Sequence[bytes], peers: Sequence[str]) -> Prefixes:
         found = self._own.find(anchors)
-        if peers and not (self.away or self._slow):
+        if 0 < len(peers) * len(anchors) <= _MAX_QUERY_FIELDS and not (self.away or self._slow):
             try:
                 found.MergeFrom(self._query(anchors, peers))
             except _FAILURES:
@@ -86,6 +87,11 @@ class RedisCatalog:
             self._mirror.join()
         self._writes.close()
         self._queries.close()
+
+    def _describe(self, error: Exception) -> str:
+        """Redis quotes the arguments of a command that it does not know, and those of HELLO include the password."""
+        password = self._writes.connection_pool.connection_kwargs.get("password")
+        return str(error).partition(", with args")[0].replace(password, "***") if password else str(error)
 
     def _query(self, anchors: Sequence[bytes], peers: Sequence[str]) -> Prefixes:
         pipeline, found = self._queries.pipeline(transaction=False), Prefixes()
@@ -114,7 +120,7 @@ class RedisCatalog:
             except _FAILURES as error:
                 failure, self._stamp = error, b""
             if failure and not self.away:
-                logger.warning("cannot use Redis, so each shard answers for itself: %s", failure)
+                logger.warning("cannot use Redis, so each shard answers for itself: %s", self._describe(failure))
             elif self.away and not failure:
                 logger.warning("Redis is back, and has this shard's entries again")
             with self._changed:

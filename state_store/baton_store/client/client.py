@@ -18,7 +18,7 @@ from baton_protos.v1.inference_pb2 import StoreStatus
 from baton_protos.v1.store_pb2 import Digests, Keeping, Publication, Reservation, StoreKey, Unwanted
 from baton_store.access import StoreAccess
 from baton_store.client.finder import Finder
-from baton_store.client.link import CALL_SECONDS, TRANSFER_SECONDS, Data, Link, Upload
+from baton_store.client.link import CALL_SECONDS, STALL_SECONDS, Data, Link, Upload
 from baton_store.client.prefixes import Found, Prefix
 from baton_store.errors import MissingError, RefusedError, SnapshotError, StoreError, UnreachableError
 from baton_store.snapshot.codec import digest_of, flat
@@ -98,7 +98,7 @@ class StoreClient:
     def hold(self, key: str, digests: Sequence[bytes]) -> list[bytes]:
         """Adds to a lease those of the blobs that its shards have already. Returns those that must still be put."""
         request = Digests(key=key, digests=digests)
-        replies = self._ask_in_order(key, "Hold", request, seconds=TRANSFER_SECONDS).require_one()
+        replies = self._ask_in_order(key, "Hold", request, seconds=STALL_SECONDS).require_one()
         missing = {digest for reply in replies.values() for digest in reply.digests}
         return [digest for digest in digests if digest in missing]
 

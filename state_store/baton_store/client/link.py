@@ -22,8 +22,8 @@ from baton_store.sharing import place
 from baton_store.wire import BLOB_SERVICE, reuse_freed_memory
 
 CALL_SECONDS = 10  # A shard that is paused or cut off is noticed sooner, by pings.
-TRANSFER_SECONDS = 3600  # A stream may last as long as the prefill that feeds it.
-_STALL_SECONDS = 60  # For one blob.
+_TRANSFER_SECONDS = 3600  # A stream may last as long as the prefill that feeds it.
+STALL_SECONDS = 60  # For one blob, or for the disk.
 _PROBE_SECONDS = 0.2
 _ERRORS = {code: error for error, code in STATUS_CODES.items()} | {
     grpc.StatusCode.DEADLINE_EXCEEDED: UnreachableError,
@@ -87,7 +87,7 @@ class Link:
                 return local
             reuse_freed_memory()
             put = next(self._turns).stream_unary(f"/{BLOB_SERVICE}/Put", response_deserializer=Digests.FromString)
-            return _GrpcUpload(key, lambda blobs: put.future(blobs, TRANSFER_SECONDS, self._metadata))
+            return _GrpcUpload(key, lambda blobs: put.future(blobs, _TRANSFER_SECONDS, self._metadata))
 
     def download(self, key: str, digests: Sequence[bytes]) -> Iterator[Data]:
         """The caller checks the bytes."""
@@ -98,7 +98,7 @@ class Link:
                 return
             reuse_freed_memory()
             get = next(self._turns).unary_stream(f"/{BLOB_SERVICE}/Get", request_serializer=Digests.SerializeToString)
-            blobs = get(Digests(key=key, digests=digests), TRANSFER_SECONDS, self._metadata)
+            blobs = get(Digests(key=key, digests=digests), _TRANSFER_SECONDS, self._metadata)
             try:
                 yield from blobs
             finally:
@@ -139,8 +139,8 @@ class Link:
 
     def _check_silent_shard(self, silences: int) -> None:
         """Only gRPC's pings can tell a busy shard from a paused one."""
-        if silences * SILENCE_SECONDS > _STALL_SECONDS:
-            raise TimeoutError(f"it moved no blob for {_STALL_SECONDS} s")
+        if silences * SILENCE_SECONDS > STALL_SECONDS:
+            raise TimeoutError(f"it moved no blob for {STALL_SECONDS} s")
         self.call("Describe", Empty())
 
     def _went_down(self, reason: str | None) -> UnreachableError:
@@ -170,8 +170,8 @@ class _GrpcUpload:
         self._call.add_done_callback(lambda _: self._room.release())
 
     def send(self, digest: bytes, data: Data) -> None:
-        if not self._call.done() and not self._room.acquire(timeout=_STALL_SECONDS):
-            raise TimeoutError(f"it took no blob for {_STALL_SECONDS} s")
+        if not self._call.done() and not self._room.acquire(timeout=STALL_SECONDS):
+            raise TimeoutError(f"it took no blob for {STALL_SECONDS} s")
         if self._call.done():
             self._call.result()
         self._digests.append(digest)
@@ -179,7 +179,11 @@ class _GrpcUpload:
 
     def finish(self) -> None:
         self._messages.put(None)
-        if self._call.result().digests != self._digests:
+        try:
+            received = self._call.result(STALL_SECONDS)
+        except grpc.FutureTimeoutError:
+            raise TimeoutError(f"it took no blob for {STALL_SECONDS} s") from None
+        if received.digests != self._digests:
             raise SnapshotError("a blob's bytes do not match its digest")
 
     def close(self) -> None:
