@@ -228,6 +228,13 @@ def chained(links, depth):
     return {"$ref": "#/$defs/0", "$defs": definitions}
 
 
+def test_schemas_may_recur_and_have_many_definitions(plain):
+    leaves = {str(index): {"properties": {"up": {"$ref": "#/$defs/end"}}} for index in range(400)} | {"end": {}}
+    wide = {"properties": {name: {"$ref": f"#/$defs/{name}"} for name in leaves} | {"more": {"$ref": "#"}}}
+    for schema in (chained(6, 40), wide | {"$defs": leaves}):
+        assert plain.allows(plain.prepare(structured_outputs={"json": schema}), '{"more": {}}')
+
+
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
@@ -235,15 +242,20 @@ def chained(links, depth):
         ({"json_schema": "[" * 100_000}, "nested too deeply"),
         ({"json_schema": json.dumps(nested(64))}, "nested more than 64 deep"),
         ({"json_schema": json.dumps({"title": "a" * 300_000})}, "at most 262144 characters"),
-        ({"json_schema": json.dumps(chained(3000, 1))}, "$ref"),
-        ({"json_schema": '{"$ref": "#/nowhere"}'}, "'/nowhere' does not exist"),
+        ({"json_schema": json.dumps(chained(3000, 1))}, "the limit is 512"),
+        ({"json_schema": json.dumps(chained(50, 40))}, "256 deep through its $ref targets"),
+        ({"json_schema": json.dumps({"properties": dict.fromkeys(range(1001), True)})}, "the limit is 1000"),
+        ({"json_schema": '{"$ref": "other.json"}'}, "must point into this schema"),
+        ({"json_schema": '{"items": {"$id": "a", "$ref": "#"}}'}, "an inner $id"),
+        ({"regex": "a?" * 5000}, "at most 8192 characters"),
+        ({"json_schema": '{"$ref": "#/nowhere"}'}, "must point into this schema"),
         ({"json_schema": '{"type": "array", "uniqueItems": true}'}, "uniqueItems"),
         ({"json_schema": '{"type": "integer", "minimum": 2, "maximum": 1}'}, "Unsatisfiable"),
         ({"regex": "(a"}, "unclosed group"),
         ({"regex": "(?=a)"}, "look-around"),
         ({"regex": ""}, "regex is empty"),
         ({"regex": "a\\"}, "half an escape"),
-        ({"regex": "(" * 50_000 + ")" * 50_000}, "cannot be enforced"),
+        ({"regex": "(" * 4000 + ")" * 4000}, "cannot be enforced"),
         ({"choice": ["a"] * 10_001}, "the limit is 10000"),
         ({"regex": "a", "choice": ["a"]}, "cannot both be set"),
         ({"regex": "a", "min_tokens": 2}, "min_tokens cannot go with"),

@@ -3,9 +3,11 @@
 import asyncio
 import json
 import shutil
+import subprocess
 import threading
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
+from http.client import HTTPConnection
 from types import SimpleNamespace
 
 import openai
@@ -21,6 +23,7 @@ from baton.gateway.served_model import ServedModel
 from baton_protos.v1.inference_pb2 import ClusterStatus
 from baton_protos.v1.worker_pb2 import Progress
 from tests.support import checkpoints
+from tests.support.programs import require
 
 THINK, THINK_END, CALL, CALL_END = range(258, 262)
 
@@ -78,6 +81,20 @@ def write_reasoner(folder, call_format="qwen", weights=None, special_tags=False)
     tokenizer.save(str(folder / "tokenizer.json"))
     (folder / "chat_template.jinja").write_text(_TEMPLATE.replace("CALL", _CALLS[call_format]))
     return folder
+
+
+def fetch(port, path, body=None, headers=(), method=None):
+    """The status, headers and body of a plain HTTP request."""
+    with closing(HTTPConnection("127.0.0.1", port, timeout=120)) as connection:
+        data = json.dumps(body) if isinstance(body, dict) else body
+        connection.request(method or ("GET" if body is None else "POST"), path, data, dict(headers))
+        response = connection.getresponse()
+        return response.status, response.headers, response.read().decode()
+
+
+def grpcurl(*arguments):
+    program = require("grpcurl", "`brew install grpcurl`, or take a release from github.com/fullstorydev/grpcurl")
+    return subprocess.run([program, *map(str, arguments)], capture_output=True, text=True, timeout=120)
 
 
 def openai_client(port, key="none", scheme="http", verify=True):

@@ -14,6 +14,7 @@ from baton.gateway.access import Keys
 from baton.gateway.answer import Answer
 from baton.gateway.call import Call
 from baton.gateway.config import GatewayConfig
+from baton.gateway.grammar import may_need_grammar
 from baton.gateway.limits import MAX_ANSWERS, MAX_LABEL_CHARACTERS, MAX_N, check_length
 from baton.gateway.preparation import Prepared, Preparer
 from baton.gateway.sampling import for_answer
@@ -33,9 +34,9 @@ from baton_protos.v1.inference_pb2 import (
 Responses = AsyncGenerator[GenerateResponse, None]
 _Result = TypeVar("_Result")
 
-# Large requests queue for threads of their own, so that however many there are, a small one never waits behind them.
+# Large requests, and those with a grammar to compile, queue for threads of their own. Others never wait behind them.
 _LARGE_BYTES = 128 << 10
-_SMALL_THREADS, _LARGE_THREADS = 4, 2
+_THREADS = {"small": 4, "large": 2, "grammar": 4}
 
 
 class Gateway:
@@ -49,8 +50,7 @@ class Gateway:
         self.outcomes = Counter[tuple[str, str]]()  # Of calls, by protocol and the name of their gRPC status.
         self.on_finishing: list[Callable[[], Awaitable[None]]] = []
         self._preparer = Preparer(model, config)
-        self._small = ThreadPoolExecutor(_SMALL_THREADS, "small-requests")
-        self._large = ThreadPoolExecutor(_LARGE_THREADS, "large-requests")
+        self._lanes = {lane: ThreadPoolExecutor(threads, f"{lane}-requests") for lane, threads in _THREADS.items()}
         self._finishing, self._calls, self._idle = False, 0, asyncio.Event()
 
     @property
@@ -91,9 +91,9 @@ class Gateway:
             self.outcomes[call.protocol, status.name] += 1
             call.log_end(status.name)
 
-    async def off_loop(self, size_bytes: int, work: Callable[[], _Result]) -> _Result:
-        threads = self._large if size_bytes > _LARGE_BYTES else self._small
-        return await asyncio.get_running_loop().run_in_executor(threads, work)
+    async def off_loop(self, size_bytes: int, work: Callable[[], _Result], grammar: bool = False) -> _Result:
+        lane = "large" if size_bytes > _LARGE_BYTES else "grammar" if grammar else "small"
+        return await asyncio.get_running_loop().run_in_executor(self._lanes[lane], work)
 
     async def generate(self, request: GenerateRequest, call: Call) -> Responses:
         """Closing the generator frees all that the request holds."""
@@ -104,7 +104,9 @@ class Gateway:
             raise unavailable("the model is still loading")
         self.streams += count
         try:
-            prompts = await self.off_loop(request.ByteSize(), lambda: self._preparer.prepare(request, context))
+            prompts = await self.off_loop(
+                request.ByteSize(), lambda: self._preparer.prepare(request, context), may_need_grammar(request)
+            )
             call.prompt_lengths = [len(prompt.tokens) for prompt in prompts]
             answers = [self._answer(request, call, prompts[index // n], index, count) for index in range(count)]
             async with aclosing(answers[0] if count == 1 else _interleaved(answers)) as responses:

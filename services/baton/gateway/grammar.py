@@ -11,17 +11,18 @@ from baton.errors import invalid
 from baton.gateway.limits import (
     MAX_CHOICES,
     MAX_GRAMMAR_CHARACTERS,
+    MAX_REGEX_CHARACTERS,
     MAX_SCHEMA_CHARACTERS,
     check_count,
     check_length,
     json_object,
-    levels,
     quoted,
 )
 from baton.gateway.parser import CALL, CALL_END
+from baton.gateway.schemas import Schema, check_schema, referrers, resolved
 from baton.gateway.served_model import NO_TOKENIZER, ServedModel
-from baton.gateway.tools import Parameter, Schema, Tools, resolved
-from baton_protos.v1.inference_pb2 import Sampling
+from baton.gateway.tools import Parameter, Tools
+from baton_protos.v1.inference_pb2 import GenerateRequest, Sampling
 from baton_workers.engine.grammar import GrammarError
 
 # Free white space would let a model pad its answer for ever.
@@ -30,7 +31,6 @@ _ANY = "(?s:.*)"
 # Rules about the arguments as a whole, which a list of parameters cannot express.
 _JOINT_RULES = {"anyOf", "oneOf", "allOf", "not", "if", "enum", "const", "$ref", "minProperties", "maxProperties"}
 _JOINT_RULES |= {"dependentRequired", "dependentSchemas", "dependencies", "patternProperties", "propertyNames"}
-_MAX_REFERENCED = 256  # The compiler follows references on the stack.
 
 
 def _binding_field(sampling: Sampling) -> str | None:
@@ -39,6 +39,12 @@ def _binding_field(sampling: Sampling) -> str | None:
     if len(fields) > 1:
         raise invalid(f"sampling.{fields[0]} and {fields[1]} cannot both be set")
     return f"sampling.{fields[0]}" if fields else None
+
+
+def may_need_grammar(request: GenerateRequest) -> bool:
+    sampling, chat = request.sampling, request.chat
+    forces_call = chat.required_tool or chat.tool_choice == "required" or any(tool.strict for tool in chat.tools)
+    return bool(sampling.json_schema or sampling.regex or sampling.choice or forces_call)
 
 
 def compile_grammar(
@@ -81,7 +87,7 @@ class _Grammar:
             schema = json_object("sampling.json_schema", sampling.json_schema, MAX_SCHEMA_CHARACTERS)
             return self._json("sampling.json_schema", schema)
         if sampling.HasField("regex"):
-            check_length("sampling.regex", sampling.regex, MAX_SCHEMA_CHARACTERS)
+            check_length("sampling.regex", sampling.regex, MAX_REGEX_CHARACTERS)
             if not sampling.regex or (len(sampling.regex) - len(sampling.regex.rstrip("\\"))) % 2:
                 raise invalid("sampling.regex is empty, or ends in half an escape")
             return self._rule("TEXT", f"/{regex_to_lark(sampling.regex, 'd')}/")
@@ -117,6 +123,7 @@ class _Grammar:
             raise invalid(f"{field} use {joint[0]} at the top level, which this model's calls cannot be held to")
         if not (isinstance(properties, dict) and isinstance(required, list) and all(type(k) is str for k in required)):
             raise invalid(f"{field} must have an object of `properties` and a list of `required` names")
+        check_schema("chat.tools", schema)
         parts, needed = [_literal(f"<function={name}>\n")], dict.fromkeys(required)
         for key in properties | needed:
             if ">" in key or "\n" in key:
@@ -147,8 +154,7 @@ class _Grammar:
         return self._rule("VALUE", f"({' | '.join(options)}) {end}")
 
     def _json(self, field: str, schema: Schema) -> str:
-        referenced = {str(node["$ref"]) for level in levels(schema) for node in level if _refers(node)}
-        check_count(f"{field}: the set of $ref targets", referenced, _MAX_REFERENCED)
+        check_schema(field, schema)
         return self._rule("json", f"%json {json.dumps(schema | _JSON_STYLE)}")
 
     def _tag(self, tag: str) -> str:
@@ -167,10 +173,6 @@ def _literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 
-def _refers(node: object) -> bool:
-    return isinstance(node, dict) and isinstance(node.get("$ref"), str)
-
-
 def _is_any_boolean(schema: Any) -> bool:
     return isinstance(schema, dict) and schema.get("type") == "boolean" and not schema.keys() & _JOINT_RULES
 
@@ -178,12 +180,12 @@ def _is_any_boolean(schema: Any) -> bool:
 def _standing_alone(schema: Any, arguments: Schema) -> Schema:
     """A parameter's schema, with the tool's whole schema inside it if it refers to that."""
     alone = {"allOf": [schema]}
-    if not any(_refers(node) for level in levels(alone) for node in level):
+    if not referrers(alone):
         return alone
-    alone = json.loads(json.dumps(alone | {"$defs": {"tool": arguments}}))
-    for level in levels(alone):
-        for node in filter(_refers, level):
-            node["$ref"] = re.sub("^#", "#/$defs/tool", node["$ref"])
+    whole = {key: value for key, value in arguments.items() if key != "$id"}
+    alone = json.loads(json.dumps(alone | {"$defs": {"tool": whole}}))
+    for node in referrers(alone):
+        node["$ref"] = re.sub("^#", "#/$defs/tool", node["$ref"])
     return alone
 
 

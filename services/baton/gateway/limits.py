@@ -16,9 +16,13 @@ MAX_N = 128
 MAX_ANSWERS = 512  # Of one request: n for each prompt of a batch.
 MAX_TOOLS = 512
 MAX_CHOICES = 10_000
-MAX_SCHEMA_CHARACTERS = 256 << 10  # Of one schema, one regex, or all the choices.
+MAX_SCHEMA_CHARACTERS = 256 << 10  # Of one schema, or all the choices.
+MAX_REGEX_CHARACTERS = 8192
 MAX_GRAMMAR_CHARACTERS = 1 << 20  # Of all that binds one answer, which travels with its snapshot.
 MAX_JSON_DEPTH = 64
+MAX_PROPERTIES = 1000  # Of one object in a schema.
+MAX_REFERENCED = 512
+MAX_REFERENCED_DEPTH = 256
 
 _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
 

@@ -5,14 +5,11 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any
-from urllib.parse import unquote
 
 from baton.errors import invalid
 from baton.gateway.limits import MAX_SCHEMA_CHARACTERS, MAX_TOOLS, check_count, json_object, quoted, strict_json
+from baton.gateway.schemas import Schema, resolved, target_of
 from baton_protos.v1.inference_pb2 import Chat
-
-Schema = dict[str, Any]
 
 NAME = r"[^\s<>\"\\]{1,256}"  # Of a tool. Either format of call can hold it unescaped.
 
@@ -95,21 +92,6 @@ class Parameter:
         return literal if fits or "string" not in self.types else json.dumps(written, ensure_ascii=False)
 
 
-def resolved(arguments: Schema) -> Schema:
-    """Schema generators put a recursive object behind a reference."""
-    target = _target(arguments.get("$ref"), arguments)
-    return {key: value for key, value in arguments.items() if key != "$ref"} | target if target else arguments
-
-
-def _target(reference: object, root: Schema) -> Schema | None:
-    if not isinstance(reference, str) or reference.split("/")[0] != "#":
-        return None
-    target: object = root
-    for step in unquote(reference).split("/")[1:]:
-        target = target.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(target, dict) else None
-    return target if isinstance(target, dict) else None
-
-
 def _alternatives(schema: object, root: Schema, hops: int) -> Iterator[Schema]:
     """The schemas of which a value must fit one, each with the rules of the unions and references around it."""
     if not isinstance(schema, dict) or not hops:
@@ -119,7 +101,7 @@ def _alternatives(schema: object, root: Schema, hops: int) -> Iterator[Schema]:
     if way is None:
         yield schema
         return
-    members = [_target(schema[way], root)] if way == "$ref" else schema[way]
+    members = [target_of(schema[way], root)] if way == "$ref" else schema[way]
     around = {key: value for key, value in schema.items() if key != way}
     for member in members if isinstance(members, list) and members else [None]:
         for inner in _alternatives(member, root, hops - 1):
