@@ -12,6 +12,7 @@ from baton.cli.generate import chat, generate
 from baton.cli.join import join
 from baton.cli.serve import serve
 from baton.cli.status import status
+from baton.cli.store import store
 from baton.cli.terminal import say
 from baton.errors import BatonError
 from baton_workers.errors import SetupError
@@ -23,7 +24,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (serve, generate, chat, status, drain, join, down, doctor):
+for command in (serve, generate, chat, status, drain, join, down, store, doctor):
     app.command()(command)
 
 

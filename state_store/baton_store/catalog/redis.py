@@ -10,6 +10,7 @@ import secrets
 import threading
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import Any
 from urllib.parse import urlsplit
 
 import redis
@@ -141,7 +142,8 @@ class RedisCatalog:
             transaction.delete(name)
         if emptied := [anchor for anchor, value in values.items() if not value]:
             transaction.hdel(name, *emptied)
-        transaction.hset(name, mapping={_STAMP: self._stamp} | {key: value for key, value in values.items() if value})
+        filled: dict[Any, bytes] = {anchor: value for anchor, value in values.items() if value}
+        transaction.hset(name, mapping={_STAMP: self._stamp, **filled})
         transaction.expire(name, EXPIRY_SECONDS)
         return bool(transaction.execute()[0] == [expected])
 

@@ -4,7 +4,7 @@ import itertools
 import queue
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from typing import Any, Protocol
 
@@ -25,6 +25,7 @@ CALL_SECONDS = 10  # A shard that is paused or cut off is noticed sooner, by pin
 _TRANSFER_SECONDS = 3600  # A stream may last as long as the prefill that feeds it.
 STALL_SECONDS = 60  # For one blob, or for the disk.
 _PROBE_SECONDS = 0.2
+_PUT, _GET = f"/{BLOB_SERVICE}/Put", f"/{BLOB_SERVICE}/Get"
 _ERRORS = {code: error for error, code in STATUS_CODES.items()} | {
     grpc.StatusCode.DEADLINE_EXCEEDED: UnreachableError,
     grpc.StatusCode.CANCELLED: UnreachableError,
@@ -86,10 +87,10 @@ class Link:
             if local := self._local_transfer(key):
                 return local
             reuse_freed_memory()
-            put = next(self._turns).stream_unary(f"/{BLOB_SERVICE}/Put", response_deserializer=Digests.FromString)
+            put: Any = next(self._turns).stream_unary(_PUT, response_deserializer=Digests.FromString)
             return _GrpcUpload(key, lambda blobs: put.future(blobs, _TRANSFER_SECONDS, self._metadata))
 
-    def download(self, key: str, digests: Sequence[bytes]) -> Iterator[Data]:
+    def download(self, key: str, digests: Sequence[bytes]) -> Generator[Data]:
         """The caller checks the bytes."""
         with self.watched():
             if local := self._local_transfer(key):
@@ -97,7 +98,7 @@ class Link:
                     yield from local.download(digests)
                 return
             reuse_freed_memory()
-            get = next(self._turns).unary_stream(f"/{BLOB_SERVICE}/Get", request_serializer=Digests.SerializeToString)
+            get: Any = next(self._turns).unary_stream(_GET, request_serializer=Digests.SerializeToString)
             blobs = get(Digests(key=key, digests=digests), _TRANSFER_SECONDS, self._metadata)
             try:
                 yield from blobs
