@@ -36,11 +36,12 @@ def worker(hybrid, store_server):
 def session(worker, first):
     commands = queue.SimpleQueue()
     commands.put(first)
-    return commands, worker.Session(iter(commands.get, None))
+    call = worker.Session(iter(commands.get, None))
+    return commands, (report for report in call if report.progress), call
 
 
 def test_a_running_job_is_exported_with_exactly_the_tokens_that_it_reported(worker, store):
-    commands, reports = session(worker, ENDLESS)
+    commands, reports, _ = session(worker, ENDLESS)
     heard = list(next(reports).progress)
     store.reserve("key", 1 << 24, 60)
     commands.put(Command(export=Export(job_id="job", key="key")))
@@ -54,12 +55,12 @@ def test_a_running_job_is_exported_with_exactly_the_tokens_that_it_reported(work
 
 
 def test_a_gateway_that_goes_takes_its_jobs_with_it(worker):
-    commands, reports = session(worker, ENDLESS)
+    commands, reports, call = session(worker, ENDLESS)
     next(reports)
-    other_commands, other_reports = session(worker, ENDLESS)
+    other_commands, other_reports, _ = session(worker, ENDLESS)
     assert next(other_reports).progress[0].error == "its id is taken"
 
-    reports.cancel()
+    call.cancel()
     eventually(lambda: not worker.Describe(Empty()).status.used_slots)
     assert worker.Describe(Empty()).status.generated_tokens < 4000
     commands.put(None), other_commands.put(None)

@@ -2,10 +2,8 @@
 
 import logging
 import os
-import queue
 import sys
 import threading
-from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 
@@ -15,7 +13,7 @@ from google.protobuf.empty_pb2 import Empty
 from baton_protos.transport import internal_server
 from baton_protos.v1 import worker_pb2_grpc
 from baton_protos.v1.inference_pb2 import WorkerStatus
-from baton_protos.v1.worker_pb2 import Command, Progress, Report, WorkerDescription
+from baton_protos.v1.worker_pb2 import Command, Report, WorkerDescription
 from baton_store.access import StoreAccess
 from baton_store.client import StoreClient
 from baton_store.snapshot.codec import size_bound
@@ -24,13 +22,12 @@ from baton_workers.config import EngineConfig
 from baton_workers.engine.loop import Engine
 from baton_workers.engine.transfer import STREAMS
 from baton_workers.errors import SetupError
+from baton_workers.sessions import Outbox, Sessions
 
 log = logging.getLogger(__name__)
 
-_THREADS = 32  # Each session holds one.
+_THREADS = 128  # Each gateway's session holds one.
 _SWITCH_SECONDS = 0.0005  # By default a busy gRPC thread could keep the step loop from the GIL for 5 ms.
-
-Outbox = queue.SimpleQueue[list[Progress] | None]
 
 
 class WorkerServer(worker_pb2_grpc.WorkerServicer):
@@ -40,8 +37,7 @@ class WorkerServer(worker_pb2_grpc.WorkerServicer):
         self._loading = WorkerStatus(state="loading", detail="starting")
         self._engine: Engine | None = None
         self._store = StoreClient(store, STREAMS)
-        self._lock = threading.Lock()
-        self._owners: dict[str, Outbox] = {}  # The session of each live job.
+        self._sessions = Sessions()
         self._server, self.address = internal_server(host, _THREADS, store.key)
         worker_pb2_grpc.add_WorkerServicer_to_server(self, self._server)
         self._server.start()
@@ -53,10 +49,18 @@ class WorkerServer(worker_pb2_grpc.WorkerServicer):
             self._engine.close()
         self._store.close()
 
+    def drain(self, timeout: float | None = None) -> bool:
+        """Asks the gateways to move their jobs elsewhere. Returns whether they had all gone in time."""
+        self._sessions.drain()
+        return self._sessions.wait_until_empty(timeout)
+
     def Describe(self, request: Empty, context: grpc.ServicerContext) -> WorkerDescription:
         engine = self._engine
-        description = WorkerDescription(status=engine.status() if engine else self._loading)
-        description.status.MergeFrom(self._identity)
+        description = engine.describe() if engine else WorkerDescription(status=self._loading)
+        status = description.status
+        status.MergeFrom(self._identity)
+        if self._sessions.draining and status.state in ("loading", "ready"):
+            status.state = "drained" if self._sessions.wait_until_empty(0) else "draining"
         if engine:
             lasting = [spec for spec in engine.runner.schema if not spec.speculative]
             description.state_layout = repr((engine.runner.vocab_size, lasting))
@@ -64,18 +68,22 @@ class WorkerServer(worker_pb2_grpc.WorkerServicer):
             description.fingerprint = engine.runner.fingerprint
         return description
 
+    def Drain(self, request: Empty, context: grpc.ServicerContext) -> Empty:
+        self._sessions.drain()
+        return Empty()
+
     def Session(self, request_iterator: Iterator[Command], context: grpc.ServicerContext) -> Iterator[Report]:
         if not self._engine:
             context.abort(grpc.StatusCode.UNAVAILABLE, "the worker has not loaded its model")
-        outbox: Outbox = queue.SimpleQueue()
+        outbox = self._sessions.open()
         threading.Thread(target=self._obey, args=[self._engine, request_iterator, outbox], daemon=True).start()
-        while (progress := outbox.get()) is not None:
+        while (report := outbox.get()) is not None:
             # If the gateway has fallen behind, several steps go in one message.
             for _ in range(outbox.qsize()):
                 if (more := outbox.get()) is None:
                     return
-                progress += more
-            yield Report(progress=progress)
+                report.MergeFrom(more)
+            yield report
 
     def _load(self, config: EngineConfig) -> None:
         def show(activity: str, share: float) -> None:
@@ -85,7 +93,7 @@ class WorkerServer(worker_pb2_grpc.WorkerServicer):
             runner, verdict = load_checked(config, show)
             self._identity.device = runner.device_name
             self._identity.kernels, self._identity.warning = verdict.kernels, verdict.warning
-            self._engine = Engine(runner, self._store, self._deliver)
+            self._engine = Engine(runner, self._store, self._sessions.deliver, self._sessions.announce)
         except SetupError as error:
             self._loading = WorkerStatus(state="failed", detail=str(error))
         except Exception as error:
@@ -97,37 +105,16 @@ class WorkerServer(worker_pb2_grpc.WorkerServicer):
             for command in commands:
                 match command.WhichOneof("action"):
                     case "start":
-                        with self._lock:
-                            known = command.start.id in self._owners
-                            self._owners.setdefault(command.start.id, outbox)
-                        if known:
-                            outbox.put(
-                                [Progress(job_id=command.start.id, end=Progress.FAILED, error="its id is taken")]
-                            )
-                        else:
+                        if self._sessions.claim(command.start.id, outbox):
                             engine.start(command.start)
                     case "cancel":
-                        self._cancel(engine, command.cancel)
+                        self._sessions.disown(command.cancel)
+                        engine.cancel(command.cancel)
                     case "export":
                         engine.export(command.export.job_id, command.export.key)
-        with self._lock:
-            orphans = [job_id for job_id, owner in self._owners.items() if owner is outbox]
-        for job_id in orphans:
-            self._cancel(engine, job_id)
-        outbox.put(None)
-
-    def _cancel(self, engine: Engine, job_id: str) -> None:
-        with self._lock:
-            self._owners.pop(job_id, None)
-        engine.cancel(job_id)
-
-    def _deliver(self, reports: list[Progress]) -> None:
-        by_owner: dict[Outbox, list[Progress]] = defaultdict(list)
-        with self._lock:
-            for progress in reports:
-                if owner := self._owners.get(progress.job_id):
-                    by_owner[owner].append(progress)
-                    if progress.end != Progress.RUNNING:
-                        del self._owners[progress.job_id]
-        for owner, progress_list in by_owner.items():
-            owner.put(progress_list)
+                    case "feed":
+                        engine.feed(command.feed.job_id, command.feed.pages)
+                    case "resume":
+                        engine.resume(command.resume.job_id, command.resume.tokens)
+        for job_id in self._sessions.close(outbox):
+            engine.cancel(job_id)

@@ -229,29 +229,3 @@ class Sampler(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__prompt_logprobs) -> _WhichOneofReturnType__prompt_logprobs | None: ...
 
 Global___Sampler: _TypeAlias = Sampler  # noqa: Y015
-
-@_typing.final
-class CatalogEntry(_message.Message):
-    """What the catalog keeps for a published snapshot."""
-
-    DESCRIPTOR: _descriptor.Descriptor
-
-    ADDRESS_FIELD_NUMBER: _builtins.int
-    MANIFEST_DIGEST_FIELD_NUMBER: _builtins.int
-    address: _builtins.str
-    """The store that holds the blobs."""
-    manifest_digest: _builtins.bytes
-    """The manifest is a blob too."""
-    def __init__(
-        self,
-        *,
-        address: _builtins.str = ...,
-        manifest_digest: _builtins.bytes = ...,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "manifest_digest", b"manifest_digest"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-Global___CatalogEntry: _TypeAlias = CatalogEntry  # noqa: Y015

@@ -27,7 +27,7 @@ from baton_protos.v1 import snapshot_pb2 as baton__protos_dot_v1_dot_snapshot__p
 from google.protobuf import empty_pb2 as google_dot_protobuf_dot_empty__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1c\x62\x61ton_protos/v1/worker.proto\x12\x08\x62\x61ton.v1\x1a\x1f\x62\x61ton_protos/v1/inference.proto\x1a\x1e\x62\x61ton_protos/v1/snapshot.proto\x1a\x1bgoogle/protobuf/empty.proto\"i\n\x07\x43ommand\x12\x1e\n\x05start\x18\x01 \x01(\x0b\x32\r.baton.v1.JobH\x00\x12\x10\n\x06\x63\x61ncel\x18\x02 \x01(\tH\x00\x12\"\n\x06\x65xport\x18\x03 \x01(\x0b\x32\x10.baton.v1.ExportH\x00\x42\x08\n\x06\x61\x63tion\"\x84\x01\n\x03Job\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06tokens\x18\x02 \x03(\x05\x12\x15\n\rprompt_length\x18\x03 \x01(\x05\x12\"\n\x07sampler\x18\x04 \x01(\x0b\x32\x11.baton.v1.Sampler\x12\x12\n\nimport_key\x18\x05 \x01(\t\x12\x12\n\nexport_key\x18\x06 \x01(\t\"%\n\x06\x45xport\x12\x0e\n\x06job_id\x18\x01 \x01(\t\x12\x0b\n\x03key\x18\x02 \x01(\t\".\n\x06Report\x12$\n\x08progress\x18\x01 \x03(\x0b\x32\x12.baton.v1.Progress\"\xe0\x02\n\x08Progress\x12\x0e\n\x06job_id\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12)\n\x08logprobs\x18\x03 \x03(\x0b\x32\x17.baton.v1.TokenLogprobs\x12\x0f\n\x07\x64rafted\x18\x04 \x01(\x05\x12\x10\n\x08\x61\x63\x63\x65pted\x18\x05 \x01(\x05\x12#\n\x03\x65nd\x18\x06 \x01(\x0e\x32\x16.baton.v1.Progress.End\x12\r\n\x05\x65rror\x18\x07 \x01(\t\x12\"\n\x08imported\x18\x08 \x01(\x0b\x32\x10.baton.v1.Import\x12\x15\n\rcached_tokens\x18\t \x01(\x05\x12\x30\n\x0fprompt_logprobs\x18\n \x03(\x0b\x32\x17.baton.v1.TokenLogprobs\"B\n\x03\x45nd\x12\x0b\n\x07RUNNING\x10\x00\x12\x08\n\x04STOP\x10\x01\x12\n\n\x06LENGTH\x10\x02\x12\x0c\n\x08\x45XPORTED\x10\x03\x12\n\n\x06\x46\x41ILED\x10\x04\"y\n\x06Import\x12:\n\x0e\x62ytes_by_state\x18\x01 \x03(\x0b\x32\".baton.v1.Import.BytesByStateEntry\x1a\x33\n\x11\x42ytesByStateEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\"\xa6\x01\n\x11WorkerDescription\x12&\n\x06status\x18\x01 \x01(\x0b\x32\x16.baton.v1.WorkerStatus\x12\x1c\n\x14snapshot_fixed_bytes\x18\x02 \x01(\x04\x12 \n\x18snapshot_bytes_per_token\x18\x03 \x01(\x04\x12\x13\n\x0b\x66ingerprint\x18\x04 \x01(\x0c\x12\x14\n\x0cstate_layout\x18\x05 \x01(\t2\xb6\x01\n\x06Worker\x12\x32\n\x07Session\x12\x11.baton.v1.Command\x1a\x10.baton.v1.Report(\x01\x30\x01\x12?\n\x08\x44\x65scribe\x12\x16.google.protobuf.Empty\x1a\x1b.baton.v1.WorkerDescription\x12\x37\n\x05\x44rain\x12\x16.google.protobuf.Empty\x1a\x16.google.protobuf.Emptyb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1c\x62\x61ton_protos/v1/worker.proto\x12\x08\x62\x61ton.v1\x1a\x1f\x62\x61ton_protos/v1/inference.proto\x1a\x1e\x62\x61ton_protos/v1/snapshot.proto\x1a\x1bgoogle/protobuf/empty.proto\"\xad\x01\n\x07\x43ommand\x12\x1e\n\x05start\x18\x01 \x01(\x0b\x32\r.baton.v1.JobH\x00\x12\x10\n\x06\x63\x61ncel\x18\x02 \x01(\tH\x00\x12\"\n\x06\x65xport\x18\x03 \x01(\x0b\x32\x10.baton.v1.ExportH\x00\x12\x1e\n\x04\x66\x65\x65\x64\x18\x04 \x01(\x0b\x32\x0e.baton.v1.FeedH\x00\x12\"\n\x06resume\x18\x05 \x01(\x0b\x32\x10.baton.v1.ResumeH\x00\x42\x08\n\x06\x61\x63tion\"\xde\x01\n\x03Job\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06tokens\x18\x02 \x03(\x05\x12\x15\n\rprompt_length\x18\x03 \x01(\x05\x12\"\n\x07sampler\x18\x04 \x01(\x0b\x32\x11.baton.v1.Sampler\x12\x12\n\nimport_key\x18\x05 \x01(\t\x12\x12\n\nexport_key\x18\x06 \x01(\t\x12\x15\n\rimport_tokens\x18\x07 \x01(\x05\x12\x0c\n\x04held\x18\x08 \x01(\x08\x12\"\n\x07\x63\x61\x63hing\x18\t \x01(\x0b\x32\x11.baton.v1.Caching\x12\x0f\n\x07gateway\x18\n \x01(\t\"\xa0\x01\n\x07\x43\x61\x63hing\x12\x0c\n\x04root\x18\x01 \x01(\x0c\x12\x10\n\x08reusable\x18\x02 \x01(\x08\x12\x13\n\x0b\x63heckpoints\x18\x03 \x03(\x05\x12\x1b\n\x0esnapshot_every\x18\x04 \x01(\x05H\x00\x88\x01\x01\x12\x19\n\x11tokens_per_second\x18\x05 \x01(\x01\x12\x15\n\rstored_tokens\x18\x06 \x01(\x05\x42\x11\n\x0f_snapshot_every\"%\n\x06\x45xport\x12\x0e\n\x06job_id\x18\x01 \x01(\t\x12\x0b\n\x03key\x18\x02 \x01(\t\"5\n\x04\x46\x65\x65\x64\x12\x0e\n\x06job_id\x18\x01 \x01(\t\x12\x1d\n\x05pages\x18\x02 \x03(\x0b\x32\x0e.baton.v1.Blob\"(\n\x06Resume\x12\x0e\n\x06job_id\x18\x01 \x01(\t\x12\x0e\n\x06tokens\x18\x02 \x03(\x05\"x\n\x06Report\x12$\n\x08progress\x18\x01 \x03(\x0b\x32\x12.baton.v1.Progress\x12$\n\x05\x63\x61\x63he\x18\x02 \x03(\x0b\x32\x15.baton.v1.CacheChange\x12\x10\n\x08\x64raining\x18\x03 \x01(\x08\x12\x10\n\x08received\x18\x04 \x03(\t\"L\n\x0b\x43\x61\x63heChange\x12\x0e\n\x06\x61nchor\x18\x01 \x01(\x0c\x12\x0c\n\x04name\x18\x02 \x01(\x0c\x12\x0e\n\x06tokens\x18\x03 \x01(\x05\x12\x0f\n\x07removed\x18\x04 \x01(\x08\"\x8e\x03\n\x08Progress\x12\x0e\n\x06job_id\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12)\n\x08logprobs\x18\x03 \x03(\x0b\x32\x17.baton.v1.TokenLogprobs\x12\x0f\n\x07\x64rafted\x18\x04 \x01(\x05\x12\x10\n\x08\x61\x63\x63\x65pted\x18\x05 \x01(\x05\x12#\n\x03\x65nd\x18\x06 \x01(\x0e\x32\x16.baton.v1.Progress.End\x12\r\n\x05\x65rror\x18\x07 \x01(\t\x12\"\n\x08imported\x18\x08 \x01(\x0b\x32\x10.baton.v1.Import\x12\x15\n\rcached_tokens\x18\t \x01(\x05\x12\x30\n\x0fprompt_logprobs\x18\n \x03(\x0b\x32\x17.baton.v1.TokenLogprobs\x12\x1d\n\x05pages\x18\x0b \x03(\x0b\x32\x0e.baton.v1.Blob\"Q\n\x03\x45nd\x12\x0b\n\x07RUNNING\x10\x00\x12\x08\n\x04STOP\x10\x01\x12\n\n\x06LENGTH\x10\x02\x12\x0c\n\x08\x45XPORTED\x10\x03\x12\n\n\x06\x46\x41ILED\x10\x04\x12\r\n\tABANDONED\x10\x05\"y\n\x06Import\x12:\n\x0e\x62ytes_by_state\x18\x01 \x03(\x0b\x32\".baton.v1.Import.BytesByStateEntry\x1a\x33\n\x11\x42ytesByStateEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\"\xd1\x02\n\x11WorkerDescription\x12&\n\x06status\x18\x01 \x01(\x0b\x32\x16.baton.v1.WorkerStatus\x12\x1c\n\x14snapshot_fixed_bytes\x18\x02 \x01(\x04\x12 \n\x18snapshot_bytes_per_token\x18\x03 \x01(\x04\x12\x13\n\x0b\x66ingerprint\x18\x04 \x01(\x0c\x12\x14\n\x0cstate_layout\x18\x05 \x01(\t\x12\x13\n\x0bpage_tokens\x18\x06 \x01(\x05\x12\x35\n\x05loads\x18\x07 \x03(\x0b\x32&.baton.v1.WorkerDescription.LoadsEntry\x12\x18\n\x10timed_batch_size\x18\x08 \x01(\x01\x1a\x43\n\nLoadsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12$\n\x05value\x18\x02 \x01(\x0b\x32\x15.baton.v1.GatewayLoad:\x02\x38\x01\"6\n\x0bGatewayLoad\x12\x10\n\x08requests\x18\x01 \x01(\x05\x12\x15\n\runread_tokens\x18\x02 \x01(\x03\x32\xb6\x01\n\x06Worker\x12\x32\n\x07Session\x12\x11.baton.v1.Command\x1a\x10.baton.v1.Report(\x01\x30\x01\x12?\n\x08\x44\x65scribe\x12\x16.google.protobuf.Empty\x1a\x1b.baton.v1.WorkerDescription\x12\x37\n\x05\x44rain\x12\x16.google.protobuf.Empty\x1a\x16.google.protobuf.Emptyb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,24 +36,38 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_IMPORT_BYTESBYSTATEENTRY']._loaded_options = None
   _globals['_IMPORT_BYTESBYSTATEENTRY']._serialized_options = b'8\001'
-  _globals['_COMMAND']._serialized_start=136
-  _globals['_COMMAND']._serialized_end=241
-  _globals['_JOB']._serialized_start=244
-  _globals['_JOB']._serialized_end=376
-  _globals['_EXPORT']._serialized_start=378
-  _globals['_EXPORT']._serialized_end=415
-  _globals['_REPORT']._serialized_start=417
-  _globals['_REPORT']._serialized_end=463
-  _globals['_PROGRESS']._serialized_start=466
-  _globals['_PROGRESS']._serialized_end=818
-  _globals['_PROGRESS_END']._serialized_start=752
-  _globals['_PROGRESS_END']._serialized_end=818
-  _globals['_IMPORT']._serialized_start=820
-  _globals['_IMPORT']._serialized_end=941
-  _globals['_IMPORT_BYTESBYSTATEENTRY']._serialized_start=890
-  _globals['_IMPORT_BYTESBYSTATEENTRY']._serialized_end=941
-  _globals['_WORKERDESCRIPTION']._serialized_start=944
-  _globals['_WORKERDESCRIPTION']._serialized_end=1110
-  _globals['_WORKER']._serialized_start=1113
-  _globals['_WORKER']._serialized_end=1295
+  _globals['_WORKERDESCRIPTION_LOADSENTRY']._loaded_options = None
+  _globals['_WORKERDESCRIPTION_LOADSENTRY']._serialized_options = b'8\001'
+  _globals['_COMMAND']._serialized_start=137
+  _globals['_COMMAND']._serialized_end=310
+  _globals['_JOB']._serialized_start=313
+  _globals['_JOB']._serialized_end=535
+  _globals['_CACHING']._serialized_start=538
+  _globals['_CACHING']._serialized_end=698
+  _globals['_EXPORT']._serialized_start=700
+  _globals['_EXPORT']._serialized_end=737
+  _globals['_FEED']._serialized_start=739
+  _globals['_FEED']._serialized_end=792
+  _globals['_RESUME']._serialized_start=794
+  _globals['_RESUME']._serialized_end=834
+  _globals['_REPORT']._serialized_start=836
+  _globals['_REPORT']._serialized_end=956
+  _globals['_CACHECHANGE']._serialized_start=958
+  _globals['_CACHECHANGE']._serialized_end=1034
+  _globals['_PROGRESS']._serialized_start=1037
+  _globals['_PROGRESS']._serialized_end=1435
+  _globals['_PROGRESS_END']._serialized_start=1354
+  _globals['_PROGRESS_END']._serialized_end=1435
+  _globals['_IMPORT']._serialized_start=1437
+  _globals['_IMPORT']._serialized_end=1558
+  _globals['_IMPORT_BYTESBYSTATEENTRY']._serialized_start=1507
+  _globals['_IMPORT_BYTESBYSTATEENTRY']._serialized_end=1558
+  _globals['_WORKERDESCRIPTION']._serialized_start=1561
+  _globals['_WORKERDESCRIPTION']._serialized_end=1898
+  _globals['_WORKERDESCRIPTION_LOADSENTRY']._serialized_start=1831
+  _globals['_WORKERDESCRIPTION_LOADSENTRY']._serialized_end=1898
+  _globals['_GATEWAYLOAD']._serialized_start=1900
+  _globals['_GATEWAYLOAD']._serialized_end=1954
+  _globals['_WORKER']._serialized_start=1957
+  _globals['_WORKER']._serialized_end=2139
 # @@protoc_insertion_point(module_scope)

@@ -28,24 +28,32 @@ class Command(_message.Message):
     START_FIELD_NUMBER: _builtins.int
     CANCEL_FIELD_NUMBER: _builtins.int
     EXPORT_FIELD_NUMBER: _builtins.int
+    FEED_FIELD_NUMBER: _builtins.int
+    RESUME_FIELD_NUMBER: _builtins.int
     cancel: _builtins.str
     """A job's id."""
     @_builtins.property
     def start(self) -> Global___Job: ...
     @_builtins.property
     def export(self) -> Global___Export: ...
+    @_builtins.property
+    def feed(self) -> Global___Feed: ...
+    @_builtins.property
+    def resume(self) -> Global___Resume: ...
     def __init__(
         self,
         *,
         start: Global___Job | None = ...,
         cancel: _builtins.str = ...,
         export: Global___Export | None = ...,
+        feed: Global___Feed | None = ...,
+        resume: Global___Resume | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["action", b"action", "cancel", b"cancel", "export", b"export", "start", b"start"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["action", b"action", "cancel", b"cancel", "export", b"export", "feed", b"feed", "resume", b"resume", "start", b"start"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["action", b"action", "cancel", b"cancel", "export", b"export", "start", b"start"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["action", b"action", "cancel", b"cancel", "export", b"export", "feed", b"feed", "resume", b"resume", "start", b"start"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_action: _TypeAlias = _typing.Literal["start", "cancel", "export"]  # noqa: Y015
+    _WhichOneofReturnType_action: _TypeAlias = _typing.Literal["start", "cancel", "export", "feed", "resume"]  # noqa: Y015
     _WhichOneofArgType_action: _TypeAlias = _typing.Literal["action", b"action"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_action) -> _WhichOneofReturnType_action | None: ...
 
@@ -63,18 +71,33 @@ class Job(_message.Message):
     SAMPLER_FIELD_NUMBER: _builtins.int
     IMPORT_KEY_FIELD_NUMBER: _builtins.int
     EXPORT_KEY_FIELD_NUMBER: _builtins.int
+    IMPORT_TOKENS_FIELD_NUMBER: _builtins.int
+    HELD_FIELD_NUMBER: _builtins.int
+    CACHING_FIELD_NUMBER: _builtins.int
+    GATEWAY_FIELD_NUMBER: _builtins.int
     id: _builtins.str
+    """Begins with the request's id."""
     prompt_length: _builtins.int
     import_key: _builtins.str
-    """A snapshot of those tokens. If it is missing or unfit, the worker computes the state itself."""
+    """A snapshot of some of those tokens. If it is missing or unfit, the worker computes the state itself."""
     export_key: _builtins.str
     """If set, the job ends after one token by publishing a snapshot under this key."""
+    import_tokens: _builtins.int
+    """The least that the snapshot covers. The worker does not fetch the pages below it that it already has."""
+    held: _builtins.bool
+    """The snapshot is still being written. The job takes room and pages, and runs only after Resume."""
+    gateway: _builtins.str
+    """Names the gateway, so that others can tell its load from their own."""
     @_builtins.property
     def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The prompt, then whatever has been generated elsewhere."""
 
     @_builtins.property
     def sampler(self) -> _snapshot_pb2.Sampler: ...
+    @_builtins.property
+    def caching(self) -> Global___Caching:
+        """Without it, the job neither uses nor leaves checkpoints."""
+
     def __init__(
         self,
         *,
@@ -84,14 +107,62 @@ class Job(_message.Message):
         sampler: _snapshot_pb2.Sampler | None = ...,
         import_key: _builtins.str = ...,
         export_key: _builtins.str = ...,
+        import_tokens: _builtins.int = ...,
+        held: _builtins.bool = ...,
+        caching: Global___Caching | None = ...,
+        gateway: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["sampler", b"sampler"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["caching", b"caching", "sampler", b"sampler"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["export_key", b"export_key", "id", b"id", "import_key", b"import_key", "prompt_length", b"prompt_length", "sampler", b"sampler", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["caching", b"caching", "export_key", b"export_key", "gateway", b"gateway", "held", b"held", "id", b"id", "import_key", b"import_key", "import_tokens", b"import_tokens", "prompt_length", b"prompt_length", "sampler", b"sampler", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Job: _TypeAlias = Job  # noqa: Y015
+
+@_typing.final
+class Caching(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ROOT_FIELD_NUMBER: _builtins.int
+    REUSABLE_FIELD_NUMBER: _builtins.int
+    CHECKPOINTS_FIELD_NUMBER: _builtins.int
+    SNAPSHOT_EVERY_FIELD_NUMBER: _builtins.int
+    TOKENS_PER_SECOND_FIELD_NUMBER: _builtins.int
+    STORED_TOKENS_FIELD_NUMBER: _builtins.int
+    root: _builtins.bytes
+    """Where the chain of the prefixes' names begins: a hash of the weights and the cache salt."""
+    reusable: _builtins.bool
+    """Whether later requests may use its checkpoints. If not, they serve only for failover, and end with the job."""
+    snapshot_every: _builtins.int
+    """Tokens between failover snapshots. 0 is never; unset is whenever one costs less than it would save."""
+    tokens_per_second: _builtins.float
+    """How fast the cluster would read the tokens again."""
+    stored_tokens: _builtins.int
+    """The longest snapshot of the tokens that the store's cache has."""
+    @_builtins.property
+    def checkpoints(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Lengths at which to take checkpoints while reading the tokens, in ascending order."""
+
+    def __init__(
+        self,
+        *,
+        root: _builtins.bytes = ...,
+        reusable: _builtins.bool = ...,
+        checkpoints: _abc.Iterable[_builtins.int] | None = ...,
+        snapshot_every: _builtins.int | None = ...,
+        tokens_per_second: _builtins.float = ...,
+        stored_tokens: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_snapshot_every", b"_snapshot_every", "snapshot_every", b"snapshot_every"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_snapshot_every", b"_snapshot_every", "checkpoints", b"checkpoints", "reusable", b"reusable", "root", b"root", "snapshot_every", b"snapshot_every", "stored_tokens", b"stored_tokens", "tokens_per_second", b"tokens_per_second"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__snapshot_every: _TypeAlias = _typing.Literal["snapshot_every"]  # noqa: Y015
+    _WhichOneofArgType__snapshot_every: _TypeAlias = _typing.Literal["_snapshot_every", b"_snapshot_every"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__snapshot_every) -> _WhichOneofReturnType__snapshot_every | None: ...
+
+Global___Caching: _TypeAlias = Caching  # noqa: Y015
 
 @_typing.final
 class Export(_message.Message):
@@ -118,26 +189,121 @@ class Export(_message.Message):
 Global___Export: _TypeAlias = Export  # noqa: Y015
 
 @_typing.final
+class Feed(_message.Message):
+    """Pages of a held job's snapshot that are in the store by now."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    JOB_ID_FIELD_NUMBER: _builtins.int
+    PAGES_FIELD_NUMBER: _builtins.int
+    job_id: _builtins.str
+    @_builtins.property
+    def pages(self) -> _containers.RepeatedCompositeFieldContainer[_snapshot_pb2.Blob]: ...
+    def __init__(
+        self,
+        *,
+        job_id: _builtins.str = ...,
+        pages: _abc.Iterable[_snapshot_pb2.Blob] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["job_id", b"job_id", "pages", b"pages"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Feed: _TypeAlias = Feed  # noqa: Y015
+
+@_typing.final
+class Resume(_message.Message):
+    """A held job's snapshot is whole."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    JOB_ID_FIELD_NUMBER: _builtins.int
+    TOKENS_FIELD_NUMBER: _builtins.int
+    job_id: _builtins.str
+    @_builtins.property
+    def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Generated since the job was started."""
+
+    def __init__(
+        self,
+        *,
+        job_id: _builtins.str = ...,
+        tokens: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["job_id", b"job_id", "tokens", b"tokens"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Resume: _TypeAlias = Resume  # noqa: Y015
+
+@_typing.final
 class Report(_message.Message):
-    """What one step produced."""
+    """What one step produced, or several."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     PROGRESS_FIELD_NUMBER: _builtins.int
+    CACHE_FIELD_NUMBER: _builtins.int
+    DRAINING_FIELD_NUMBER: _builtins.int
+    RECEIVED_FIELD_NUMBER: _builtins.int
+    draining: _builtins.bool
     @_builtins.property
     def progress(self) -> _containers.RepeatedCompositeFieldContainer[Global___Progress]: ...
+    @_builtins.property
+    def cache(self) -> _containers.RepeatedCompositeFieldContainer[Global___CacheChange]:
+        """A session's first report lists the whole cache."""
+
+    @_builtins.property
+    def received(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Jobs that have reached the worker."""
+
     def __init__(
         self,
         *,
         progress: _abc.Iterable[Global___Progress] | None = ...,
+        cache: _abc.Iterable[Global___CacheChange] | None = ...,
+        draining: _builtins.bool = ...,
+        received: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["progress", b"progress"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache", b"cache", "draining", b"draining", "progress", b"progress", "received", b"received"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Report: _TypeAlias = Report  # noqa: Y015
+
+@_typing.final
+class CacheChange(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ANCHOR_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
+    TOKENS_FIELD_NUMBER: _builtins.int
+    REMOVED_FIELD_NUMBER: _builtins.int
+    anchor: _builtins.bytes
+    name: _builtins.bytes
+    tokens: _builtins.int
+    removed: _builtins.bool
+    def __init__(
+        self,
+        *,
+        anchor: _builtins.bytes = ...,
+        name: _builtins.bytes = ...,
+        tokens: _builtins.int = ...,
+        removed: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["anchor", b"anchor", "name", b"name", "removed", b"removed", "tokens", b"tokens"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CacheChange: _TypeAlias = CacheChange  # noqa: Y015
 
 @_typing.final
 class Progress(_message.Message):
@@ -155,6 +321,8 @@ class Progress(_message.Message):
         EXPORTED: Progress._End.ValueType  # 3
         """The job has left this worker. If `error` is set, it left no snapshot."""
         FAILED: Progress._End.ValueType  # 4
+        ABANDONED: Progress._End.ValueType  # 5
+        """The worker has broken down. Another may go on with the request."""
 
     class End(_End, metaclass=_EndEnumTypeWrapper): ...
     RUNNING: Progress.End.ValueType  # 0
@@ -163,6 +331,8 @@ class Progress(_message.Message):
     EXPORTED: Progress.End.ValueType  # 3
     """The job has left this worker. If `error` is set, it left no snapshot."""
     FAILED: Progress.End.ValueType  # 4
+    ABANDONED: Progress.End.ValueType  # 5
+    """The worker has broken down. Another may go on with the request."""
 
     JOB_ID_FIELD_NUMBER: _builtins.int
     TOKEN_IDS_FIELD_NUMBER: _builtins.int
@@ -174,13 +344,14 @@ class Progress(_message.Message):
     IMPORTED_FIELD_NUMBER: _builtins.int
     CACHED_TOKENS_FIELD_NUMBER: _builtins.int
     PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
+    PAGES_FIELD_NUMBER: _builtins.int
     job_id: _builtins.str
     drafted: _builtins.int
     accepted: _builtins.int
     end: Global___Progress.End.ValueType
     error: _builtins.str
     cached_tokens: _builtins.int
-    """Of the prompt: tokens that the worker did not have to read. Comes with the job's first token."""
+    """Of the prompt: tokens that the worker did not have to read. Comes with the answer's first token."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -191,7 +362,11 @@ class Progress(_message.Message):
 
     @_builtins.property
     def prompt_logprobs(self) -> _containers.RepeatedCompositeFieldContainer[_inference_pb2.TokenLogprobs]:
-        """For each prompt token but the first, if asked for. They all come with the job's first token."""
+        """For each prompt token but the first, if asked for. They all come with the answer's first token."""
+
+    @_builtins.property
+    def pages(self) -> _containers.RepeatedCompositeFieldContainer[_snapshot_pb2.Blob]:
+        """Put under export_key while the rest of the prompt is read."""
 
     def __init__(
         self,
@@ -206,10 +381,11 @@ class Progress(_message.Message):
         imported: Global___Import | None = ...,
         cached_tokens: _builtins.int = ...,
         prompt_logprobs: _abc.Iterable[_inference_pb2.TokenLogprobs] | None = ...,
+        pages: _abc.Iterable[_snapshot_pb2.Blob] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["imported", b"imported"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "cached_tokens", b"cached_tokens", "drafted", b"drafted", "end", b"end", "error", b"error", "imported", b"imported", "job_id", b"job_id", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "cached_tokens", b"cached_tokens", "drafted", b"drafted", "end", b"end", "error", b"error", "imported", b"imported", "job_id", b"job_id", "logprobs", b"logprobs", "pages", b"pages", "prompt_logprobs", b"prompt_logprobs", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -261,19 +437,50 @@ Global___Import: _TypeAlias = Import  # noqa: Y015
 class WorkerDescription(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class LoadsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        @_builtins.property
+        def value(self) -> Global___GatewayLoad: ...
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: Global___GatewayLoad | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     STATUS_FIELD_NUMBER: _builtins.int
     SNAPSHOT_FIXED_BYTES_FIELD_NUMBER: _builtins.int
     SNAPSHOT_BYTES_PER_TOKEN_FIELD_NUMBER: _builtins.int
     FINGERPRINT_FIELD_NUMBER: _builtins.int
     STATE_LAYOUT_FIELD_NUMBER: _builtins.int
+    PAGE_TOKENS_FIELD_NUMBER: _builtins.int
+    LOADS_FIELD_NUMBER: _builtins.int
+    TIMED_BATCH_SIZE_FIELD_NUMBER: _builtins.int
     snapshot_fixed_bytes: _builtins.int
     """A snapshot of n tokens takes at most fixed + n × per_token bytes, its sampler aside."""
     snapshot_bytes_per_token: _builtins.int
     fingerprint: _builtins.bytes
     state_layout: _builtins.str
     """Equal for workers whose snapshots have the same form, whatever their weights."""
+    page_tokens: _builtins.int
+    timed_batch_size: _builtins.float
+    """The batch size at which status.decode_step_seconds was measured."""
     @_builtins.property
     def status(self) -> _inference_pb2.WorkerStatus: ...
+    @_builtins.property
+    def loads(self) -> _containers.MessageMap[_builtins.str, Global___GatewayLoad]:
+        """By Job.gateway."""
+
     def __init__(
         self,
         *,
@@ -282,11 +489,36 @@ class WorkerDescription(_message.Message):
         snapshot_bytes_per_token: _builtins.int = ...,
         fingerprint: _builtins.bytes = ...,
         state_layout: _builtins.str = ...,
+        page_tokens: _builtins.int = ...,
+        loads: _abc.Mapping[_builtins.str, Global___GatewayLoad] | None = ...,
+        timed_batch_size: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["status", b"status"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint", "snapshot_bytes_per_token", b"snapshot_bytes_per_token", "snapshot_fixed_bytes", b"snapshot_fixed_bytes", "state_layout", b"state_layout", "status", b"status"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint", "loads", b"loads", "page_tokens", b"page_tokens", "snapshot_bytes_per_token", b"snapshot_bytes_per_token", "snapshot_fixed_bytes", b"snapshot_fixed_bytes", "state_layout", b"state_layout", "status", b"status", "timed_batch_size", b"timed_batch_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___WorkerDescription: _TypeAlias = WorkerDescription  # noqa: Y015
+
+@_typing.final
+class GatewayLoad(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REQUESTS_FIELD_NUMBER: _builtins.int
+    UNREAD_TOKENS_FIELD_NUMBER: _builtins.int
+    requests: _builtins.int
+    unread_tokens: _builtins.int
+    def __init__(
+        self,
+        *,
+        requests: _builtins.int = ...,
+        unread_tokens: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["requests", b"requests", "unread_tokens", b"unread_tokens"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GatewayLoad: _TypeAlias = GatewayLoad  # noqa: Y015

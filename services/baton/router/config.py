@@ -14,3 +14,4 @@ class RouterConfig:
     prefix_cache: bool = True
     snapshot_every: int | None = None  # Tokens between failover snapshots. 0 is never; None is whenever one pays.
     worker_timeout: float = 10  # Seconds of silence after which a worker is taken for dead.
+    recovery_timeout: float = 180  # Seconds that a stream waits for a worker when it has lost the last one.

@@ -1,4 +1,4 @@
-"""Room in the state store for hand-offs. A gateway renews its leases, so those of one that dies expire."""
+"""A gateway's dealings with the store. It renews its leases, so those of one that dies expire."""
 
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
@@ -6,11 +6,14 @@ from contextlib import suppress
 
 from baton_protos.v1.inference_pb2 import StoreStatus
 from baton_store.access import StoreAccess
-from baton_store.client import StoreClient
+from baton_store.client import Found, Prefix, StoreClient
 from baton_store.errors import StoreError, StoreFullError
+from baton_store.limits import MAX_ANCHORS
+from baton_workers.engine.prefixes import Chain, PrefixIndex
 
 LEASE_SECONDS = 30
 _RETRY_SECONDS = 1  # For room that another gateway frees.
+_FINDERS = 4
 
 
 class Leases:
@@ -18,6 +21,7 @@ class Leases:
         self._store = StoreClient(store)
         # One thread keeps the calls in order: a cancelled request's release cannot overtake its reservation.
         self._thread = ThreadPoolExecutor(1, "leases")
+        self._finders = ThreadPoolExecutor(_FINDERS, "finder")
         self._held: dict[str, int] = {}  # Bytes, by key.
         self._line = asyncio.Lock()
         self._released = asyncio.Event()
@@ -33,7 +37,9 @@ class Leases:
                     return await asyncio.wrap_future(self._thread.submit(self._store.reserve, key, size, LEASE_SECONDS))
                 except StoreFullError:
                     del self._held[key]
-                    if not wait or not (status := await self.status()) or size > status.budget_bytes:
+                    if not wait or not (status := await self.status()):
+                        raise
+                    if size > min(shard.budget_bytes for shard in status.shards if not shard.error):
                         raise
                 with suppress(TimeoutError):
                     async with asyncio.timeout(_RETRY_SECONDS):
@@ -44,6 +50,20 @@ class Leases:
             self._thread.submit(self._store.release, key)  # If this fails, the lease expires.
             self._released.set()
 
+    async def find(self, chain: Chain) -> Found | None:
+        """The longest prefix in the store's cache."""
+        anchors = chain.links()[-MAX_ANCHORS:]
+        index = PrefixIndex[Found]()
+        with suppress(StoreError):
+            for found in await asyncio.wrap_future(self._finders.submit(self._store.find, anchors)):
+                index.add(Prefix(found.anchor, found.name, found.tokens), found)
+        return index.longest(chain)
+
+    def drop(self, key: str) -> None:
+        """Removes an entry from the store's cache. If this fails, it is evicted in time."""
+        with suppress(RuntimeError):  # Closed.
+            self._finders.submit(self._store.drop, key)
+
     async def status(self) -> StoreStatus | None:
         with suppress(StoreError):
             return await asyncio.to_thread(self._store.status, 2)
@@ -52,7 +72,8 @@ class Leases:
     def close(self) -> None:
         self._renewing.cancel()
         self._held.clear()
-        self._thread.shutdown(wait=False, cancel_futures=True)
+        for threads in (self._thread, self._finders):
+            threads.shutdown(wait=False, cancel_futures=True)
         self._store.close()
 
     async def _renew(self) -> None:

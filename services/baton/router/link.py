@@ -1,8 +1,10 @@
-"""The router's connection to one worker: a single stream that carries every job."""
+"""The router's connection to one worker: a single stream that carries every job, and what is known of the worker."""
 
 import asyncio
 import logging
-from collections.abc import AsyncGenerator
+import uuid
+from collections.abc import AsyncGenerator, Callable
+from typing import NamedTuple
 
 import grpc
 from google.protobuf.empty_pb2 import Empty
@@ -11,100 +13,164 @@ from baton.errors import BatonError
 from baton.router.policy import Load, Role
 from baton_protos.transport import INTERNAL_OPTIONS, credentials
 from baton_protos.v1.inference_pb2 import WorkerStatus
-from baton_protos.v1.worker_pb2 import Command, Job, Progress, WorkerDescription
+from baton_protos.v1.worker_pb2 import Command, GatewayLoad, Job, Progress, Report, WorkerDescription
 from baton_protos.v1.worker_pb2_grpc import WorkerStub
+from baton_store.client import Prefix
+from baton_workers.engine.prefixes import PrefixIndex
 
 log = logging.getLogger(__name__)
 
 _DESCRIBE_SECONDS = 2
-_SILENT_SECONDS = 30  # A worker that has not answered for this long is taken for dead.
+_LOADING_POLL_SECONDS = 0.1
+_POLL_SECONDS = 0.5
+
+
+class WorkerAddress(NamedTuple):
+    id: str
+    role: Role
+    address: str
 
 
 class WorkerLostError(BatonError):
-    def __init__(self, worker: str, reason: str) -> None:
+    def __init__(self, worker: str, reason: str, had_job: bool) -> None:
         super().__init__(grpc.StatusCode.UNAVAILABLE, f"worker {worker} was lost: {reason}")
+        self.worker, self.had_job = worker, had_job
 
 
-class _Mailbox:
-    """A job's unread progress, merged into one message: a slow reader costs a few bytes a token."""
+class Visit:
+    """One job on one worker. Its id is never used again, so once it is closed nothing more is heard of it."""
 
-    def __init__(self) -> None:
-        self.progress: Progress | None = None
-        self.failure: BatonError | None = None
-        self.changed = asyncio.Event()
+    def __init__(self, link: "WorkerLink", job_id: str, hear: Callable[[Progress], None]) -> None:
+        self.link, self.id, self.hear = link, job_id, hear
+        self.received = False
+        self.end: asyncio.Future[Progress | WorkerLostError] = asyncio.get_running_loop().create_future()
 
-    def put(self, progress: Progress) -> None:
-        if self.progress is None:
-            self.progress = Progress()
-        drafted, accepted = self.progress.drafted, self.progress.accepted
-        self.progress.MergeFrom(progress)
-        if drafted:
-            self.progress.drafted, self.progress.accepted = drafted + progress.drafted, accepted + progress.accepted
-        self.changed.set()
+    async def ended(self) -> Progress:
+        """Raises BatonError if it ended badly."""
+        end = await asyncio.shield(self.end)
+        if isinstance(end, WorkerLostError):
+            raise end
+        if end.end == Progress.FAILED:
+            raise BatonError(grpc.StatusCode.INTERNAL, f"worker {self.link.load.id}: {end.error}")
+        return end
 
-    async def take(self) -> Progress:
-        while self.progress is None:
-            if self.failure:
-                raise self.failure
-            self.changed.clear()
-            await self.changed.wait()
-        progress, self.progress = self.progress, None
-        return progress
+    def send(self, command: Command) -> None:
+        if not self.end.done():
+            self.link.send(command)
+
+    def close(self) -> None:
+        self.link.cancel(self)
 
 
 class WorkerLink:
-    def __init__(self, id: str, role: Role, address: str, key: str | None) -> None:
-        self._credentials = credentials(key)
-        self.load = Load(id, role)
+    """Watches its worker from construction until `close`, and calls `changed` whenever it has news."""
+
+    def __init__(self, worker: WorkerAddress, key: str | None, timeout: float, changed: Callable[[], None]) -> None:
+        loop, (id, role, address) = asyncio.get_running_loop(), worker
+        self.worker, self.load = worker, Load(id, role)
         self.description = WorkerDescription(status=WorkerStatus(id=id, role=role, state="loading", detail="starting"))
+        self.cached = PrefixIndex[int]()  # Lengths.
+        self.draining: asyncio.Future[None] = loop.create_future()
+        self._credentials, self._timeout, self._changed = credentials(key), timeout, changed
+        self._name = uuid.uuid4().hex
+        self._others = GatewayLoad()  # What other gateways add to `load`.
         self._channel = grpc.aio.insecure_channel(address, INTERNAL_OPTIONS)
         self._stub = WorkerStub(self._channel)
-        self._heard = asyncio.get_running_loop().time()
+        self._now, self._heard = loop.time, loop.time()
         self._session: asyncio.Task[None] | None = None
         self._commands: asyncio.Queue[Command] = asyncio.Queue()
-        self._mailboxes: dict[str, _Mailbox] = {}
+        self._visits: dict[str, Visit] = {}
+        self._closed = False
+        self._watching = asyncio.create_task(self._watch())
+
+    def start(self, job: Job, hear: Callable[[Progress], None]) -> Visit:
+        """`hear` is told of all the job's progress as it comes, whether or not the client is reading."""
+        visit, job.gateway = Visit(self, job.id, hear), self._name
+        if self._session:
+            self._visits[job.id] = visit
+            self.send(Command(start=job))
+        else:
+            visit.end.set_result(WorkerLostError(self.load.id, self.description.status.detail, had_job=False))
+        return visit
+
+    def send(self, command: Command) -> None:
+        self._commands.put_nowait(command)
+
+    def cancel(self, visit: Visit) -> None:
+        if self._visits.pop(visit.id, None):
+            self.send(Command(cancel=visit.id))
+
+    async def drain(self) -> None:
+        """Returns once the worker has no jobs, from any gateway."""
+        try:
+            await self._stub.Drain(Empty(), timeout=self._timeout, metadata=self._credentials)
+            await self.refresh()
+        except grpc.aio.AioRpcError:
+            raise WorkerLostError(self.load.id, "it does not answer", had_job=False) from None
+        while (status := self.description.status).state != "drained":
+            if status.state in ("failed", "stalled"):
+                raise WorkerLostError(self.load.id, status.detail or "its step loop has stalled", had_job=False)
+            await asyncio.sleep(_LOADING_POLL_SECONDS)
 
     async def refresh(self) -> None:
-        now = asyncio.get_running_loop().time
+        if self._closed:
+            return
         try:
-            self.description = await self._stub.Describe(Empty(), timeout=_DESCRIBE_SECONDS, metadata=self._credentials)
-            self._heard = now()
+            seconds = min(_DESCRIBE_SECONDS, self._timeout / 2)
+            description = await self._stub.Describe(Empty(), timeout=seconds, metadata=self._credentials)
         except grpc.aio.AioRpcError as error:
             # Importing a framework can hold a loading worker's GIL for a long time.
-            busy = self.description.status.state == "loading" or now() - self._heard < _SILENT_SECONDS
-            if error.code() is not grpc.StatusCode.DEADLINE_EXCEEDED or not busy:
+            busy = self.description.status.state == "loading" or self._now() - self._heard < self._timeout
+            if error.code() is grpc.StatusCode.UNAUTHENTICATED:
+                self._lose("it has another --cluster-key")
+            elif error.code() is not grpc.StatusCode.DEADLINE_EXCEEDED or not busy:
                 self._lose("its process has ended, or does not answer")
-            return
-        status = self.description.status
-        self.load.ready, self.load.slots = status.state == "ready", status.total_slots
-        if status.state == "stalled":
-            self._end_session("its step loop has stalled")
-        elif self.load.ready and not self._session:
-            self._commands = asyncio.Queue()
-            self._session = asyncio.create_task(self._converse(self._commands))
-
-    async def run(self, job: Job) -> AsyncGenerator[Progress, None]:
-        """The job's progress, up to its end. Closing the generator earlier cancels the job."""
-        if not self._session:
-            raise WorkerLostError(self.load.id, self.description.status.detail)
-        self._mailboxes[job.id] = mailbox = _Mailbox()
-        commands, ended = self._commands, False
-        commands.put_nowait(Command(start=job))
-        try:
-            while not ended:
-                progress = await mailbox.take()
-                ended = progress.end != Progress.RUNNING
-                if progress.end == Progress.FAILED:
-                    raise BatonError(grpc.StatusCode.INTERNAL, f"worker {self.load.id}: {progress.error}")
-                yield progress
-        finally:
-            del self._mailboxes[job.id]
-            if not ended:
-                commands.put_nowait(Command(cancel=job.id))
+        except asyncio.CancelledError:
+            if not self._closed:  # Closing the channel cancels its calls.
+                raise
+        else:
+            if not self._closed:
+                self._take_in(description)
 
     async def close(self, reason: str) -> None:
-        self._end_session(reason)
+        self._closed = True
+        self._watching.cancel()
+        self.load.ready = False  # So that it is not logged as a loss.
+        self._lose(reason)
         await self._channel.close()
+
+    async def _watch(self) -> None:
+        while not self._closed:
+            await self.refresh()
+            is_changing = self.description.status.state in ("loading", "draining")
+            await asyncio.sleep(_LOADING_POLL_SECONDS if is_changing else _POLL_SECONDS)
+
+    def _take_in(self, description: WorkerDescription) -> None:
+        self.description, self._heard = description, self._now()
+        status, load = description.status, self.load
+        theirs = [share for gateway, share in description.loads.items() if gateway != self._name]
+        others = GatewayLoad(
+            requests=sum(share.requests for share in theirs), unread_tokens=sum(share.unread_tokens for share in theirs)
+        )
+        load.requests += others.requests - self._others.requests
+        load.unread_tokens += others.unread_tokens - self._others.unread_tokens
+        self._others = others
+        load.slots, load.max_context = status.total_slots, status.max_context
+        load.free_tokens = (status.total_pages - status.used_pages) * description.page_tokens
+        load.tokens_per_second, load.bytes_per_second = (
+            status.prefill_tokens_per_second,
+            status.transfer_bytes_per_second,
+        )
+        load.step_seconds, load.step_rows = status.decode_step_seconds, description.timed_batch_size
+        load.snapshot_bytes = description.snapshot_fixed_bytes, description.snapshot_bytes_per_token
+
+        if status.state in ("stalled", "failed"):
+            self._end_session(status.detail or "its step loop has stalled")
+        elif status.state == "ready" and not self._session:
+            self._commands, self.draining = asyncio.Queue(), asyncio.get_running_loop().create_future()
+            self._session = asyncio.create_task(self._converse(self._commands))
+        load.ready = status.state == "ready" and not self.draining.done()
+        self._changed()
 
     async def _converse(self, commands: asyncio.Queue[Command]) -> None:
         async def outgoing() -> AsyncGenerator[Command, None]:
@@ -114,28 +180,50 @@ class WorkerLink:
         call = self._stub.Session(outgoing(), metadata=self._credentials)
         try:
             async for report in call:
-                for progress in report.progress:
-                    if mailbox := self._mailboxes.get(progress.job_id):
-                        mailbox.put(progress)
+                self._heard = self._now()
+                self._read(report)
         except grpc.aio.AioRpcError:
             pass
         finally:
             call.cancel()
-        self._lose("its connection has closed")
+        if self._session is asyncio.current_task():
+            self._lose("its connection has closed")
+
+    def _read(self, report: Report) -> None:
+        for change in report.cache:
+            if change.removed:
+                self.cached.discard(change.name)
+            else:
+                self.cached.add(Prefix(change.anchor, change.name, change.tokens), change.tokens)
+        for job_id in report.received:
+            if visit := self._visits.get(job_id):
+                visit.received = True
+        for progress in report.progress:
+            if progress.end == Progress.ABANDONED:
+                return self._lose(progress.error)
+            if visit := self._visits.get(progress.job_id):
+                visit.hear(progress)
+                if progress.end != Progress.RUNNING:
+                    self._visits.pop(progress.job_id).end.set_result(progress)
+        if report.draining and not self.draining.done():
+            self.load.ready = False
+            self.draining.set_result(None)
+            self._changed()
 
     def _lose(self, reason: str) -> None:
         if self.load.ready:
             log.warning("worker %s was lost: %s", self.load.id, reason)
         status = self.description.status
-        if status.state != "failed":
+        if status.state != "failed" and not (self._closed and status.state == "drained"):
             status.state, status.detail, status.active_requests = "failed", reason, 0
         self._end_session(reason)
+        self._changed()
 
     def _end_session(self, reason: str) -> None:
-        self.load.ready = False
+        self.load.ready, self.cached = False, PrefixIndex[int]()
         if self._session:
             self._session.cancel()
             self._session = None
-        for mailbox in self._mailboxes.values():
-            mailbox.failure = WorkerLostError(self.load.id, reason)
-            mailbox.changed.set()
+        visits, self._visits = self._visits, {}
+        for visit in visits.values():
+            visit.end.set_result(WorkerLostError(self.load.id, reason, visit.received))

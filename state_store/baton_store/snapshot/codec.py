@@ -42,7 +42,7 @@ def size_bound(schema: Schema) -> tuple[int, int]:
 
 def encode_blob(spec: StateSpec, span: range, rows: np.ndarray) -> tuple[Blob, bytes]:
     data = rows.tobytes()
-    return _entry(spec, span, digest_of(data)), data
+    return describe_blob(spec, span, digest_of(data)), data
 
 
 def decode_blob(blob: Blob, data: bytes | memoryview) -> np.ndarray:
@@ -82,12 +82,12 @@ def match_blobs(manifest: Manifest, schema: Schema) -> list[tuple[StateSpec, ran
             raise SnapshotError(f"the snapshot has {len(blobs)} blobs of {spec.name}, not {len(spans)}")
         for span, blob in zip(spans, blobs, strict=True):
             blob.DiscardUnknownFields()
-            if blob != _entry(spec, span, blob.digest):
+            if blob != describe_blob(spec, span, blob.digest):
                 raise SnapshotError(f"the blob of {spec.name} at {span.start} has the wrong place, axes or dtype")
             parts.append((spec, span, blob))
     return parts
 
 
-def _entry(spec: StateSpec, span: range, digest: bytes) -> Blob:
+def describe_blob(spec: StateSpec, span: range, digest: bytes) -> Blob:
     axes = [Axis(name=name, size=size) for name, size in spec.wire_axes(len(span))]
     return Blob(state=spec.name, dtype=spec.dtype, axes=axes, start=span.start, digest=digest)

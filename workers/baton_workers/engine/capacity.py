@@ -12,6 +12,7 @@ from baton_workers.models.decoder import Model
 CONTEXT_SLACK = 4 * (MAX_DRAFTS + 1)
 
 _MIN_CONTEXT = 256  # Below this, a context that was cut to fit is of no use.
+_FEWEST_SPARE_SLOTS, _MOST_SPARE_SLOTS = 4, 1024
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,8 @@ class Capacity:
 def divide_memory(
     model: Model, config: EngineConfig, budget: int, prefill_tokens: int, step_width: int, bytes_saved: int = 0
 ) -> Capacity:
-    """Weights and a step's activations come first. Slots may take half of the rest, and pages get what they leave.
+    """Weights and a step's activations come first. Slots may take half of the rest. Of what one whole context's pages
+    leave then, spare slots may take a third, and pages get all that remains.
 
     `bytes_saved` is how much smaller the weights are for staying quantised.
     """
@@ -45,7 +47,7 @@ def divide_memory(
     weight_bytes = model.weight_bytes(config.dtype) - bytes_saved + model.table_bytes(context)
     room = budget - weight_bytes - step_bytes
 
-    table_bytes = 8 * model.vocab_size + 4 * (context + context // config.page_tokens)
+    table_bytes = 9 * model.vocab_size + 4 * (context + context // config.page_tokens)
     slot_bytes = row_bytes(schema, Kind.SLOT) + table_bytes + row_workspace
     page_bytes = row_bytes(schema, Kind.PAGED) * config.page_tokens
 
@@ -62,11 +64,17 @@ def divide_memory(
             f"{max(budget, 0) / 2**30:.2f} GiB; use fewer workers, a smaller --max-context or more --worker-memory"
         )
 
+    room -= (slots + 1) * slot_bytes
+    spare_bytes = max(row_bytes(schema, Kind.SLOT), 1)
+    beyond_one_context = (room - (pages_for(context) + 1) * page_bytes) // 3
+    beyond_required = min(room - (required_pages + 1) * page_bytes, _FEWEST_SPARE_SLOTS * spare_bytes)
+    spare_slots = min(max(beyond_one_context, beyond_required) // spare_bytes, _MOST_SPARE_SLOTS)
+
     pages = slots * pages_for(context)
     if page_bytes:
-        pages = min(pages, (room - (slots + 1) * slot_bytes) // page_bytes - 1)
+        pages = min(pages, (room - spare_slots * spare_bytes) // page_bytes - 1)
     context = min(context, pages * config.page_tokens - CONTEXT_SLACK)
-    return Capacity(slots, pages, config.page_tokens, context, prefill_tokens)
+    return Capacity(slots, pages, config.page_tokens, context, prefill_tokens, spare_slots)
 
 
 def _workspace(model: Model, config: EngineConfig, prefill_tokens: int, step_width: int) -> tuple[int, int]:

@@ -58,7 +58,7 @@ class Plan:
     drafts: int = 0  # The most that a row verifies, and how many every row that samples gets for the next step.
 
     # These take effect before the rest, one after another, on what earlier steps left.
-    vacated: Sequence[int] = ()  # Spare slots that nothing will read again before a copy fills them.
+    vacated: Sequence[int] = ()  # Slots, spare or not, that nothing will read before they are filled again.
     slot_copies: Sequence[Copy] = ()  # Of slot state alone, from a request's slot to a spare one or back.
     page_copies: Sequence[Copy] = ()
 
@@ -92,8 +92,8 @@ class Runner(Protocol):
     speculation: Speculation
     mixed_weights: bool  # Whether it takes snapshots with other fingerprints.
     has_kernels: bool  # Whether it runs kernels of its own, rather than plain operators alone.
-    # Whether several requests can read one page. If not, a slot copy freezes the whole of a request's state, only for
-    # `read`: no plan copies a page, or a slot back.
+    # Whether several requests can read one page. If not, pages are only a budget: a slot copy takes the whole state
+    # with it, no plan copies a page, and a running request's state cannot be read.
     shares_pages: bool
     folder: Path  # Of the checkpoint.
     asynchronous: bool  # Whether `submit` returns while the device is still at work.
