@@ -69,7 +69,7 @@ def measure(store: StoreClient, blobs: np.ndarray, streams: int, repeats: int) -
     if not np.array_equal(received, blobs):
         raise RuntimeError("other bytes came back")
 
-    figures = {}
+    figures: dict[str, float] = {}
     for way, seconds in zip(("put", "get"), map(statistics.median, zip(*runs[1:], strict=True)), strict=True):
         figures |= {f"{way}_ms": round(seconds * 1e3, 1), f"{way}_gb_per_s": round(blobs.nbytes / seconds / 1e9, 2)}
     return figures

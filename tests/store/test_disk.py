@@ -5,16 +5,18 @@ import random
 import shlex
 import shutil
 import signal
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
 
-from baton_store.client import Found
+from baton_store.client import Found, Prefix
 from baton_store.errors import MissingError, StoreError
 from baton_store.server import DiskConfig
 from baton_store.snapshot.codec import digest_of
 from tests.support.programs import eventually
-from tests.support.stores import ANCHOR, keep, kept, read, unshared
+from tests.support.stores import ANCHOR, blob, keep, kept, read, unshared
 
 SAMPLE = Path(__file__).parent.parent / "stored" / "disk-v1"
 SIZE = 100_000
@@ -168,3 +170,30 @@ def test_a_full_disk_keeps_the_newest(stores, tmp_path):
     assert kept(store) == {*"abcdefgh", "large", "z"} and store.status().disk_errors
     assert shard.stop(signal.SIGTERM) == 0
     assert shard.log.count("No space left on device") == 1
+
+
+def test_many_conversations_at_once_stay_within_both_budgets(stores, tmp_path):
+    server = stores.server(30 * SIZE, disk=DiskConfig(tmp_path, 12 * SIZE))
+
+    def converse(family):
+        store, chance, whole = stores.client(server, shared_memory=family % 2), random.Random(family), 0
+        for turn in range(20):
+            key, contents = f"{family}/{turn}", dict(blob(page(name)) for name in chance.sample(range(60), 4))
+            store.reserve(key, 5 * SIZE, 600)
+            store.put(key, [(digest, contents[digest]) for digest in store.hold(key, list(contents))])
+            assert read(store, key, contents.values()) == list(contents.values())
+            store.keep(key, Prefix(ANCHOR, digest_of(key.encode()), turn), key.encode(), chance.random())
+            with suppress(MissingError):  # It may have been evicted already.
+                whole += read(store, key, contents.values()) == list(contents.values())
+            status = store.status()
+            assert status.reserved_bytes + status.cache_bytes <= 30 * SIZE and status.disk_bytes <= 12 * SIZE
+        return whole
+
+    with ThreadPoolExecutor(4) as pool:
+        assert sum(pool.map(converse, range(4)))
+    store = stores.client(server)
+    assert store.status().evictions and not store.status().disk_errors
+    for key in kept(store):
+        store.drop(key)
+    eventually(lambda: not list(tmp_path.glob("v1/*/*")))
+    assert (store.status().cache_bytes, store.status().disk_bytes, store.status().blobs) == (0, 0, 0)
