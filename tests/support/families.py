@@ -8,7 +8,14 @@ from pathlib import Path
 
 from tests.support import checkpoints, fla
 
-FLA = {"vocab_size": checkpoints.VOCAB, "hidden_size": 48, "num_hidden_layers": 2, "eos_token_id": 256}
+# A first token's output is the norm of (q·k)·v. With the usual epsilon, that magnifies rounding wherever q·k is near 0.
+FLA = {
+    "vocab_size": checkpoints.VOCAB,
+    "norm_eps": 1e-3,
+    "hidden_size": 48,
+    "num_hidden_layers": 2,
+    "eos_token_id": 256,
+}
 FLA_MODELS = {
     "hgrn2": ("hgrn2", {"expand_ratio": 24, "num_hidden_layers": 3, "hidden_ratio": 2}),
     "hgrn2-unbounded": ("hgrn2", {"expand_ratio": None, "num_heads": 3, "use_lower_bound": False}),
