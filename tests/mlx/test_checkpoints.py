@@ -14,6 +14,7 @@ from baton_workers.config import EngineConfig
 from baton_workers.errors import SetupError
 from tests.support import checkpoints
 from tests.support.engines import Worker, hand_off, prompt_of, runner_for, sampler
+from tests.support.families import write_qwen3_5_moe
 from tests.support.oracle import NEAR_TIE, oracle_for
 
 WIDTHS = {"hidden_size": 64, "intermediate_size": 128, "head_dim": 32, "num_attention_heads": 4}
@@ -167,3 +168,14 @@ def test_other_formats_and_damaged_files_are_refused_by_name(four_bit, tmp_path,
     checkpoints.edit_json(folder / "config.json", REFUSED_SETTINGS.get(complaint, lambda config: None))
     with pytest.raises(SetupError, match=complaint):
         check_tensors(*EngineConfig(folder).open()[:2])
+
+
+def test_quantised_experts_stay_packed_and_match_mlx_lm(tmp_path):
+    widths = {"moe_intermediate_size": 64, "shared_expert_intermediate_size": 64}
+    folder = convert(write_qwen3_5_moe(tmp_path / "source", **HYBRID, **widths), tmp_path / "4-bit", 4)
+    assert isinstance(runner_for(folder, "mlx").weights["model.layers.0.mlp.gate_up"], QuantisedMatrix)
+    for backend in ("mlx", "cpu"):
+        with Worker(runner_for(folder, backend)) as worker:
+            answer = worker.run(prompt_of(30), sampler(4, logprobs=0))
+        expected = mlx_lm_logprobs(folder, answer)[range(4), answer.tokens]
+        np.testing.assert_allclose([entry.logprob for entry in answer.logprobs], expected, atol=3e-4, rtol=0)

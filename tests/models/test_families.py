@@ -7,7 +7,7 @@ from baton_store.snapshot.schema import Kind
 from baton_workers.backends.self_check import TOLERANCES, check_kernels
 from baton_workers.config import EngineConfig, Speculation
 from tests.support.engines import TRITON_BACKEND, Worker, hand_off, prompt_of, runner_for, sampler
-from tests.support.families import FLA_MODELS, checkpoint
+from tests.support.families import FLA_MODELS, WRITERS, checkpoint
 from tests.support.speculation import accepted_counts, hot
 
 slow = pytest.mark.slow
@@ -18,6 +18,9 @@ HAND_OFFS = [
     pytest.param("hgrn2", "ngram:2", "tpu-sim", TRITON_BACKEND, marks=slow),
     pytest.param("gla", "ngram:2", TRITON_BACKEND, "tpu-sim", marks=slow),
     pytest.param("gla-grouped", "ngram:2", "mlx", "jax", marks=slow),
+    ("qwen3.5-moe", "mtp:2", "mlx", "cpu"),
+    pytest.param("qwen3.5-moe", "mtp:2", TRITON_BACKEND, "jax", marks=slow),
+    pytest.param("qwen3-next", "mtp:2", "tpu-sim", "mlx", marks=slow),
 ]
 
 
@@ -37,8 +40,8 @@ def check(name, answer):
     torch.testing.assert_close(actual, expected, atol=3e-4, rtol=0)
 
 
-@pytest.mark.parametrize("name", FLA_MODELS)
-def test_recurrent_families(name):
+@pytest.mark.parametrize("name", [*FLA_MODELS, *WRITERS])
+def test_each_variant(name):
     with worker(name, prefill_tokens=18) as alone:
         for answer in alone.run_all([(prompt_of(length), sampler(3, logprobs=3)) for length in (1, 21)]):
             check(name, answer)
@@ -62,7 +65,7 @@ def test_a_recurrent_model_has_no_pages_and_its_snapshot_does_not_grow(store):
 
 
 @slow
-@pytest.mark.parametrize(("name", "speculate"), [("gla", "ngram:2")])
+@pytest.mark.parametrize(("name", "speculate"), [("gla", "ngram:2"), ("qwen3.5-moe", "off")])
 def test_the_start_up_check_passes(name, speculate):
     verdict = check_kernels(EngineConfig(checkpoint(name)[0], TRITON_BACKEND, speculation=Speculation.parse(speculate)))
     assert verdict.kernels == "checked"

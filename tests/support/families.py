@@ -6,7 +6,11 @@ import shutil
 import tempfile
 from pathlib import Path
 
+import torch
+import transformers
+
 from tests.support import checkpoints, fla
+from tests.support.oracle import Oracle
 
 # A first token's output is the norm of (q·k)·v. With the usual epsilon, that magnifies rounding wherever q·k is near 0.
 FLA = {
@@ -25,12 +29,84 @@ FLA_MODELS = {
 }
 
 
+EXPERTS = {
+    "num_experts": 6,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 20,
+    "shared_expert_intermediate_size": 28,
+}
+QWEN_NEXT = {
+    "layer_types": None,
+    "full_attention_interval": 2,
+    "mlp_only_layers": [1],
+    "norm_topk_prob": False,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.25},
+}
+
+
+def write_qwen3_5_moe(folder, fused=True, **settings):
+    """As 35B-A3B is published: fused experts, but split ones in the MTP layer."""
+    text = checkpoints.HYBRID | EXPERTS | {"mtp_num_hidden_layers": 1} | settings
+    config = transformers.Qwen3_5MoeConfig(text_config=text, vision_config=checkpoints.VISION)
+    torch.manual_seed(0)
+    model = checkpoints.randomised(transformers.Qwen3_5MoeForConditionalGeneration(config))
+    model.save_pretrained(folder, save_original_format=not fused)
+    _add_qwen_head(folder, model.model.language_model.layers[1].self_attn, model.model.language_model.layers[0].mlp)
+    return folder
+
+
+def write_qwen3_next(folder, **settings):
+    config = transformers.Qwen3NextConfig(**checkpoints.HYBRID | EXPERTS | QWEN_NEXT | settings)
+    model = checkpoints.randomised(transformers.Qwen3NextForCausalLM(config))
+    model.save_pretrained(folder)
+    _add_qwen_head(folder, model.model.layers[1].self_attn, model.model.layers[0].mlp)
+    return folder
+
+
+def _add_qwen_head(folder, attention, mlp):
+    width = attention.o_proj.out_features
+    norms = ["layers.0.input_layernorm", "layers.0.post_attention_layernorm"]
+    norms += ["pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"]
+    shapes = _shapes("layers.0.self_attn", attention) | _shapes("layers.0.mlp", mlp) | {"fc.weight": (width, 2 * width)}
+    _add_random(folder, "mtp", shapes | {f"{name}.weight": (width,) for name in norms})
+
+
+def _shapes(prefix, module):
+    """Of its tensors, with experts split."""
+    shapes = {}
+    for name, tensor in module.state_dict(prefix=f"{prefix}.").items():
+        owner, _, last = name.rpartition(".")
+        parts = {"gate_up_proj": ["gate_proj", "up_proj"], "down_proj": ["down_proj"]}.get(last)
+        if parts:
+            count, rows, columns = tensor.shape
+            shapes |= {f"{owner}.{e}.{p}.weight": (rows // len(parts), columns) for e in range(count) for p in parts}
+        else:
+            shapes[name] = tensor.shape
+    return shapes
+
+
+def _add_random(folder, prefix, shapes, norms_from=0):
+    """transformers does not write MTP heads."""
+    generator = torch.Generator().manual_seed(1)
+    added = {
+        f"{prefix}.{name}": torch.randn(shape, generator=generator) * shape[-1] ** -0.5 + norms_from * (len(shape) == 1)
+        for name, shape in shapes.items()
+    }
+    checkpoints.edit_tensors(folder / "model.safetensors", lambda tensors: tensors.update(added))
+
+
+WRITERS = {"qwen3.5-moe": write_qwen3_5_moe, "qwen3-next": write_qwen3_next}
+
+
 @functools.cache
 def checkpoint(name):
     """Its folder, and its oracle."""
     folder = Path(tempfile.mkdtemp(prefix=f"baton-{name}-"))
     atexit.register(shutil.rmtree, folder)
-    family, settings = FLA_MODELS[name]
-    fla.call("write", folder, family, FLA | settings)
     checkpoints.write_tokenizer(folder)
-    return folder, fla.FlaOracle(folder)
+    if name in FLA_MODELS:
+        family, settings = FLA_MODELS[name]
+        fla.call("write", folder, family, FLA | settings)
+        return folder, fla.FlaOracle(folder)
+    torch.manual_seed(0)
+    return WRITERS[name](folder), Oracle(folder)

@@ -8,6 +8,7 @@ import huggingface_hub
 from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, HFValidationError, RepositoryNotFoundError
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
+from baton_workers.checkpoint.quantised import FOREIGN_FILES, check_folder
 from baton_workers.checkpoint.settings import Settings
 from baton_workers.checkpoint.tensors import INDEX_FILE, shard_names
 from baton_workers.errors import SetupError
@@ -24,6 +25,7 @@ _SMALL_FILES = [
     "chat_template.jinja",
     "chat_template.json",
     INDEX_FILE,
+    *FOREIGN_FILES,
 ]
 
 
@@ -31,6 +33,7 @@ def locate(model: str, *, weights: bool, check: Callable[[Settings], object]) ->
     """The folder of `model`, downloaded if it is a hub name. `check` sees config.json before weights are fetched."""
     folder = DEMO_FOLDER if model == DEMO else Path(os.path.expanduser(model))
     if model and folder.is_dir():
+        check_folder(folder)
         check(Settings.read(folder / "config.json"))
         return folder.resolve()
     if folder.exists() or model.startswith((".", "/", "~")) or not model:
@@ -38,6 +41,7 @@ def locate(model: str, *, weights: bool, check: Callable[[Settings], object]) ->
 
     with disable_progress_bars():
         folder = _download(model, _SMALL_FILES)
+    check_folder(folder)
     check(Settings.read(folder / "config.json"))
     if weights and (missing := [name for name in shard_names(folder) if not (folder / name).exists()]):
         _download(model, missing, revision=folder.name)  # The cache names the folder after its commit.

@@ -1,5 +1,6 @@
-"""Matrices quantised as MLX does it: a weight is scale·code + bias, with a scale and bias per group of a row."""
+"""Which quantised checkpoints load, and MLX's: a weight is scale·code + bias, with those two per group of a row."""
 
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -7,19 +8,40 @@ import numpy as np
 from baton_workers.checkpoint.settings import Settings
 from baton_workers.errors import SetupError
 
+FP8_BLOCK = 128  # The rows and columns that share a scale.
+
+# Files that mark a folder as something else than a whole model in a format that loads.
+FOREIGN_FILES = {
+    "adapter_config.json": "a LoRA or other adapter, which is not supported: merge it into its base model first",
+    "hf_quant_config.json": "weights quantised by NVIDIA ModelOpt (such as NVFP4), which are not supported",
+    "quant_config.json": "AWQ weights, which are not supported",
+    "quantize_config.json": "GPTQ weights, which are not supported",
+}
+
 _BITS = (2, 3, 4, 5, 6, 8)
 _GROUP_SIZES = (32, 64, 128)
 _WORD_BITS = 32
 
 
+def check_folder(folder: Path) -> None:
+    for name, contents in FOREIGN_FILES.items():
+        if (folder / name).exists():
+            raise SetupError(f"{folder} has {name}, so it holds {contents}")
+
+
 def check_quantisation(config: Settings) -> None:
     """mlx-lm writes its settings under both keys, with an object for each matrix that has settings of its own."""
-    reason = "is not supported: Baton reads unquantised weights, and MLX's affine quantisation"
+    reason = "is not supported: Baton reads unquantised weights, FP8 in blocks, and MLX's affine quantisation"
     if "quantization_config" in config:
         settings = config.section("quantization_config")
-        if "quant_method" in settings:
-            settings.refuse("quant_method", reason)
-        if "quantization" not in config:
+        if settings.text("quant_method", "") == "fp8":
+            settings.choice("fmt", ["e4m3"], "e4m3")
+            if settings.items("weight_block_size", []) != [FP8_BLOCK] * 2:
+                settings.refuse("weight_block_size", f"is not supported: FP8 loads in blocks of {[FP8_BLOCK] * 2}")
+        elif "quant_method" in settings:
+            formats = [str(settings.values[key])[:40] for key in ("quant_algo", "format") if key in settings]
+            settings.refuse("quant_method", f"({formats[0]}) {reason}" if formats else reason)
+        elif "quantization" not in config:
             config.refuse("quantization_config", reason)
     settings = config.section("quantization")
     if settings.values and "bits" not in settings:

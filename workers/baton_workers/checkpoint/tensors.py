@@ -3,15 +3,15 @@
 import math
 from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 from blake3 import blake3
-from safetensors import SafetensorError, safe_open
 
 from baton_store.snapshot.schema import DTYPES
 from baton_workers.checkpoint.quantised import Packing, Quantised
 from baton_workers.checkpoint.settings import Settings
+from baton_workers.checkpoint.shards import Stored, open_shard, with_fp8_scaled
 from baton_workers.errors import SetupError
 
 INDEX_FILE = "model.safetensors.index.json"
@@ -58,25 +58,22 @@ def shard_names(folder: Path) -> list[str]:
 
 class StoredTensors:
     def __init__(self, folder: Path) -> None:
-        self._files: dict[str, Any] = {}  # By stored name.
+        tensors: dict[str, Stored] = {}
         for shard in shard_names(folder):
             if not (folder / shard).exists():
                 raise SetupError(f"{folder} has no {shard}; Baton reads safetensors weights only")
-            try:
-                file = safe_open(folder / shard, framework="numpy")
-            except (SafetensorError, OSError) as error:
-                raise SetupError(f"cannot read {folder / shard}: {error}") from None
-            self._files |= dict.fromkeys(file.keys(), file)
-        self._prefix = next((p for p in _NESTED_PREFIXES if any(n.startswith(p) for n in self._files)), _TEXT_PREFIX)
+            tensors |= open_shard(folder / shard)
+        self._stored = with_fp8_scaled(tensors)  # By stored name.
+        self._prefix = next((p for p in _NESTED_PREFIXES if any(n.startswith(p) for n in self._stored)), _TEXT_PREFIX)
         # mlx-lm adds the norms' offsets as it turns convolution weights from [channel, 1, tap] to [channel, tap, 1].
-        self.offsets_added = any(n.endswith(_CONV_SUFFIX) and self._shape(n)[-1:] == (1,) for n in self._files)
+        self.offsets_added = any(n.endswith(_CONV_SUFFIX) and self._shape(n)[-1:] == (1,) for n in self._stored)
 
     @property
     def names(self) -> Collection[str]:
         if self._prefix != _MLX_PREFIX:
-            return self._files.keys()
+            return self._stored.keys()
         # mlx-lm drops the MTP head. Other converters keep it, but do not say whether its norms have their offsets.
-        names = (name.removeprefix(_MLX_ROOT) for name in self._files)
+        names = (name.removeprefix(_MLX_ROOT) for name in self._stored)
         return {name for name in names if not name.startswith("mtp.")}
 
     def check(self, wanted: Mapping[str, Shape], unused: Collection[str]) -> None:
@@ -91,31 +88,33 @@ class StoredTensors:
                 stored[stored_name] = (shape[0], shape[2], 1)
             else:
                 stored[stored_name] = shape
-        _refuse_any("the checkpoint lacks tensor", [name for name in stored if name not in self._files])
+        _refuse_any("the checkpoint lacks tensor", [name for name in stored if name not in self._stored])
         passed_over = (*unused, *map(self._stored_name, unused), *_VISION_PREFIXES)
         extra = [
-            n for n in self._files.keys() - stored if not (n.startswith(passed_over) or n.endswith(_STORED_ROPE_SUFFIX))
+            n
+            for n in self._stored.keys() - stored
+            if not (n.startswith(passed_over) or n.endswith(_STORED_ROPE_SUFFIX))
         ]
         _refuse_any("the checkpoint has unexpected tensor", sorted(extra))
         for name, shape in stored.items():
             if (found := self._shape(name)) != shape:
                 raise SetupError(f"tensor {name} has shape {list(found)}, but config.json implies {list(shape)}")
-            dtype = self._files[name].get_slice(name).get_dtype()
+            dtype = self._stored[name].dtype
             if dtype not in (("U32",) if name in packed else _FLOAT_DTYPES):
                 raise SetupError(f"tensor {name} has dtype {dtype}; weights quantised in this way are not supported")
 
     def packing(self, name: str, shape: Shape) -> Packing | None:
         words, scales, _ = _quantised_names(self._stored_name(name))
-        if len(shape) != 2 or words not in self._files or scales not in self._files:
+        if len(shape) != 2 or words not in self._stored or scales not in self._stored:
             return None
         return Packing.infer(words, shape, self._shape(words), self._shape(scales))
 
     def read(self, name: str, shape: Shape) -> np.ndarray | Quantised:
         stored = self._stored_name(name)
         if packing := self.packing(name, shape):
-            words, scales, biases = (self._files[part].get_tensor(part) for part in _quantised_names(stored))
+            words, scales, biases = (self._stored[part].read() for part in _quantised_names(stored))
             return Quantised(words, scales, biases, packing)
-        return self._files[stored].get_tensor(stored).reshape(shape)
+        return self._stored[stored].read().reshape(shape)
 
     def identify(self, name: str, values: np.ndarray | Quantised) -> bytes:
         if isinstance(values, Quantised):
@@ -129,7 +128,7 @@ class StoredTensors:
         return _MLX_ROOT + name if self._prefix == _MLX_PREFIX else name
 
     def _shape(self, stored_name: str) -> Shape:
-        return tuple(self._files[stored_name].get_slice(stored_name).get_shape())
+        return self._stored[stored_name].shape
 
 
 class RandomTensors:

@@ -18,6 +18,9 @@ FAMILIES: dict[str, Callable[[Settings], Model]] = {
     "qwen3": llama.qwen3,
     "qwen3_5": qwen3_5.qwen3_5,
     "qwen3_5_text": qwen3_5.qwen3_5,
+    "qwen3_5_moe": qwen3_5.qwen3_5_moe,
+    "qwen3_5_moe_text": qwen3_5.qwen3_5_moe,
+    "qwen3_next": qwen3_5.qwen3_next,
 }
 
 

@@ -1,19 +1,21 @@
 """Linear attention by the gated delta rule, behind a short convolution."""
 
+import numpy as np
+
 from baton_store.snapshot.schema import Kind, StateSpec
 from baton_workers.checkpoint.settings import Settings
 from baton_workers.models.batch import TILE_TOKENS, Array, Phase
 from baton_workers.models.ops import DeltaInputs
-from baton_workers.models.parts import Linear, Norm, Pass, Weight, by_head, merge_heads, split_columns
+from baton_workers.models.parts import Derived, Linear, Norm, Pass, Weight, by_head, merge_heads, split_columns
 
 WINDOWS = "delta.conv"
 STATES = "delta.recurrent"
 
 
 class GatedDelta:
-    def __init__(self, module: str, config: Settings, layer: int, eps: float) -> None:
-        """`layer` counts the layers of this kind."""
-        self.module, self.layer = module, layer
+    def __init__(self, module: str, config: Settings, layer: int, eps: float, by_key_head: bool = False) -> None:
+        """`layer` counts the layers of this kind. Qwen3-Next stores the input projections `by_key_head`."""
+        self.module, self.layer, self.by_key_head = module, layer, by_key_head
         self.key_heads, self.key_dim = config.size("linear_num_key_heads"), config.size("linear_key_head_dim")
         self.value_heads, self.value_dim = config.size("linear_num_value_heads"), config.size("linear_value_head_dim")
         self.taps = config.size("linear_conv_kernel_dim")
@@ -44,7 +46,7 @@ class GatedDelta:
             f"{self.module}.{name}": Weight({f"{self.module}.{name}": shape}, "float32")
             for name, shape in shapes.items()
         }
-        return self.input.weights() | small | self.norm.weights() | self.output.weights()
+        return self._input_weights() | small | self.norm.weights() | self.output.weights()
 
     def state(self, dtype: str) -> list[StateSpec]:
         matrix = (("head", self.value_heads), ("key", self.key_dim), ("value", self.value_dim))
@@ -68,6 +70,20 @@ class GatedDelta:
             out, states[layer] = ops.delta_rule(inputs, states[layer], batch)
         out = ops.gated_norm(out, by_head(z, self.value_heads), weights[self.norm.name], self.norm.eps)
         return self.output(run, merge_heads(out))
+
+    def _input_weights(self) -> dict[str, Weight]:
+        if not self.by_key_head:
+            return self.input.weights()
+        rows = {"qkvz": self.channels + self.value_heads * self.value_dim, "ba": 2 * self.value_heads}
+
+        def regroup(matrix: np.ndarray) -> np.ndarray:
+            qkvz, ba = (part.reshape(self.key_heads, -1, matrix.shape[1]) for part in np.split(matrix, [rows["qkvz"]]))
+            b, a = np.split(ba, 2, axis=1)
+            parts = *np.split(qkvz, np.cumsum(self.qkv_widths) // self.key_heads, axis=1), a, b
+            return np.concatenate([part.reshape(-1, matrix.shape[1]) for part in parts])
+
+        sources = {f"{self.module}.in_proj_{name}.weight": (size, self.input.inputs) for name, size in rows.items()}
+        return {self.input.name: Weight(sources, derived=Derived((sum(rows.values()), self.input.inputs), regroup))}
 
     def _verify(self, run: Pass, conv_input: Array, inputs: DeltaInputs) -> Array:
         """A recurrence cannot be rewound, so this layer's state waits until the accepted tokens are known."""

@@ -46,6 +46,25 @@ class GlaRule(NamedTuple):
 MOST_FORGOTTEN = 1 - 2.0**-24  # The limit on 1 − f that keeps log f finite.
 
 
+class Routing(NamedTuple):
+    """How each token's experts are chosen. Ties go to the lowest number."""
+
+    experts: int
+    chosen: int
+    normalises: bool  # Whether the chosen experts' scores are made to sum to 1.
+    scale: float = 1.0
+    # Experts fall into equal groups, of which a token may use only the best. A group's two best experts rank it.
+    groups: int = 1
+    chosen_groups: int = 1
+
+
+class ExpertWeights(NamedTuple):
+    router: Array  # float32 [expert, width]. If it has one row more, σ of that logit scales the shared expert.
+    bias: Array | None  # [expert]. With one, scores are σ(logit) and rank by score + bias. Without, they are a softmax.
+    gate_up: Array  # [expert × 2 × inner, width]
+    down: Array  # [expert × width, inner]
+
+
 class HeadNorms(NamedTuple):
     q: Array
     k: Array
@@ -77,6 +96,9 @@ class ModelOps(Protocol):
         """Each head's RMS norm, times SiLU(gate)."""
 
     def swiglu(self, gate_up: Array) -> Array: ...
+
+    def moe(self, x: Array, shared: Array, weights: ExpertWeights, routing: Routing, layout: Layout) -> Array:
+        """The chosen experts' SwiGLUs of x, weighted by their scores, plus `shared`, the shared expert's result."""
 
     def rope_and_cache(
         self, q: Array, k: Array, v: Array, norms: HeadNorms | None, rope: Array, cache: Array, batch: Batch

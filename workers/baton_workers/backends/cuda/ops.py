@@ -8,6 +8,7 @@ from baton_workers.backends.cuda.kernels import (
     delta_chunked,
     delta_recurrent,
     elementwise,
+    experts,
     gla,
     sampling,
 )
@@ -22,6 +23,7 @@ class TritonOps(ReferenceOps):
     add_norm = staticmethod(elementwise.add_norm)
     gated_norm = staticmethod(elementwise.gated_norm)
     swiglu = staticmethod(elementwise.swiglu)
+    moe = staticmethod(experts.moe)
     attend = staticmethod(attention.attend)
     sample = staticmethod(sampling.sample)
     logprobs = staticmethod(sampling.logprobs)

@@ -9,12 +9,12 @@ from functools import partial
 
 import mlx.core as mx
 
-from baton_workers.backends.mlx import gla, sampling
+from baton_workers.backends.mlx import experts, gla, sampling
 from baton_workers.backends.mlx.arrays import Matrix, QuantisedMatrix, project
 from baton_workers.backends.mlx.attention import Cache, Placement
 from baton_workers.backends.mlx.delta_rule import PlainRecurrence, Terms
 from baton_workers.models.batch import COUNT_SHIFT, NGRAM_LENGTHS, Batch, Layout, Phase, Table
-from baton_workers.models.ops import DeltaInputs, GlaInputs, GlaRule, HeadNorms, Logprobs
+from baton_workers.models.ops import DeltaInputs, ExpertWeights, GlaInputs, GlaRule, HeadNorms, Logprobs, Routing
 
 
 class MlxOps:
@@ -50,6 +50,9 @@ class MlxOps:
     def swiglu(self, gate_up: mx.array) -> mx.array:
         gate, up = mx.split(gate_up, 2, axis=-1)
         return _times_silu(up, gate)
+
+    def moe(self, x: mx.array, shared: mx.array, weights: ExpertWeights, routing: Routing, layout: Layout) -> mx.array:
+        return experts.moe(x, shared, weights, routing)
 
     def rope_and_cache(
         self,

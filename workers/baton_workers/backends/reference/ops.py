@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from baton_workers.backends.reference import delta_rule, gla, sampling
+from baton_workers.backends.reference import delta_rule, experts, gla, sampling
 from baton_workers.models.batch import COUNT_SHIFT, MAX_TOP_LOGPROBS, NGRAM_LENGTHS, Batch, Layout, Phase, Table
-from baton_workers.models.ops import DeltaInputs, GlaInputs, GlaRule, HeadNorms, Logprobs
+from baton_workers.models.ops import DeltaInputs, ExpertWeights, GlaInputs, GlaRule, HeadNorms, Logprobs, Routing
 
 
 class ReferenceOps:
@@ -37,6 +37,9 @@ class ReferenceOps:
     def swiglu(self, gate_up: Tensor) -> Tensor:
         gate, up = gate_up.float().chunk(2, dim=-1)
         return (F.silu(gate) * up).to(gate_up.dtype)
+
+    def moe(self, x: Tensor, shared: Tensor, weights: ExpertWeights, routing: Routing, layout: Layout) -> Tensor:
+        return experts.moe(x, shared, weights, routing)
 
     def rope_and_cache(
         self, q: Tensor, k: Tensor, v: Tensor, norms: HeadNorms | None, rope: Tensor, cache: Tensor, batch: Batch

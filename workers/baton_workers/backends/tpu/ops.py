@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from baton_workers.backends.tpu import attention, delta_rule, gla, sampling, table
+from baton_workers.backends.tpu import attention, delta_rule, experts, gla, sampling, table
 from baton_workers.backends.tpu.physical import put, take_rows
 from baton_workers.backends.tpu.tiles import by_tile, valid_kept
 from baton_workers.models.batch import Batch, Layout, Phase
-from baton_workers.models.ops import HeadNorms
+from baton_workers.models.ops import ExpertWeights, HeadNorms, Routing
 
 
 class XlaOps:
@@ -55,6 +55,9 @@ class XlaOps:
     def swiglu(self, gate_up: Array) -> Array:
         gate, up = jnp.split(gate_up.astype(jnp.float32), 2, axis=-1)
         return (jax.nn.silu(gate) * up).astype(gate_up.dtype)
+
+    def moe(self, x: Array, shared: Array, weights: ExpertWeights, routing: Routing, layout: Layout) -> Array:
+        return experts.moe(x, shared, weights, routing, layout)
 
     def rope_and_cache(
         self, q: Array, k: Array, v: Array, norms: HeadNorms | None, rope: Array, cache: Array, batch: Batch
