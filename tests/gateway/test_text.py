@@ -99,6 +99,13 @@ def test_a_template_cannot_reach_python_or_files_or_run_away(source):
         ChatTemplate(source, {}).render([])
 
 
+def test_a_huge_text_is_judged_by_its_start(vocabulary, monkeypatch):
+    assert not vocabulary.is_surely_longer("<|endoftext|>" * 20_000, 20_000)
+    read, encode = [], vocabulary.encode
+    monkeypatch.setattr(vocabulary, "encode", lambda text: read.append(len(text)) or encode(text))
+    assert vocabulary.is_surely_longer("a" * 1_000_000, 100_000) and 0 < sum(read) < 200_000
+
+
 def test_a_tokens_bytes_join_up_to_its_text(vocabulary):
     text = "a é\n🙂\x00<|im_end|>"
     assert b"".join(map(vocabulary.token_bytes, vocabulary.encode(text))) == text.encode()

@@ -18,11 +18,15 @@ class ChatPrompt:
         self._template, self._vocabulary, self._mark = template, vocabulary, secrets.token_hex(8)
         parts = (conversation.messages, conversation.tools, conversation.variables)
         self._conversation = Conversation(*map(self._disguised, parts))
-        self.text = self._render(self._conversation.messages)
+        self._text = self._render(self._conversation.messages)
         self.header = self._header()  # What the template puts after the last message, to begin the answer.
 
+    @property
+    def text(self) -> str:
+        return self._text.replace(self._mark, "")
+
     def tokens(self) -> list[int]:
-        return self._encode(self.text)
+        return self._encode(self._text)
 
     def boundaries(self, tokens: list[int]) -> list[int]:
         """After the instructions and tools; and before the header, which the next turn's prompt will write anew."""
@@ -37,7 +41,7 @@ class ChatPrompt:
         with suppress(BatonError):
             started, unstarted = self._render(probe), self._render(probe, start_answer=False)
             header = started[_common_length(started, unstarted) :]
-            if self.text.endswith(header):
+            if self._text.endswith(header):
                 return header
         return ""
 
@@ -50,7 +54,7 @@ class ChatPrompt:
             other = self._render([*opening, {"role": "user", "content": question}])
         except BatonError:
             return 0
-        shared = self.text[: _common_length(self.text, other.partition(question)[0])]
+        shared = self._text[: _common_length(self._text, other.partition(question)[0])]
         return _common_length(tokens, self._encode(shared)[:-1])  # The last token may merge with a question.
 
     def _render(self, messages: list[Turn], start_answer: bool = True) -> str:

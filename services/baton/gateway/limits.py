@@ -14,6 +14,7 @@ MAX_LABEL_CHARACTERS = 256  # Of a request's id and its cache salt.
 MAX_MESSAGES = 10_000
 MAX_N = 128
 MAX_ANSWERS = 512  # Of one request: n for each prompt of a batch.
+MAX_TOKENIZED = 1 << 20  # Tokens that Tokenize gives, which need not fit in the context.
 MAX_TOOLS = 512
 MAX_CHOICES = 10_000
 MAX_SCHEMA_CHARACTERS = 256 << 10  # Of one schema, or all the choices.

@@ -8,7 +8,7 @@ from baton.gateway.chat_prompt import ChatPrompt
 from baton.gateway.config import GatewayConfig
 from baton.gateway.conversation import Conversation
 from baton.gateway.grammar import compile_grammar
-from baton.gateway.limits import ContextExceededError
+from baton.gateway.limits import MAX_TOKENIZED, ContextExceededError, check_count
 from baton.gateway.parser import CALL, THINK, THINK_END, Parser, Reasoning
 from baton.gateway.sampling import check_ids, check_sampling, resolve
 from baton.gateway.served_model import NO_TOKENIZER, ServedModel
@@ -72,11 +72,16 @@ class Preparer:
         return [Prepared(tokens, self._sampler(sampling, tokens, context, grammar)) for tokens in tokenised]
 
     def tokenize(self, request: TokenizeRequest) -> list[int]:
-        if request.HasField("chat"):
-            return self._chat_prompt(request.chat)[0].tokens()
-        return self.vocabulary("prompt").encode(request.prompt)
+        field = request.WhichOneof("input") or "prompt"
+        vocabulary, chat = self.vocabulary(field), self._chat_prompt(request.chat)[0] if field == "chat" else None
+        if not vocabulary.is_surely_longer(chat.text if chat else request.prompt, MAX_TOKENIZED):
+            tokens = chat.tokens() if chat else vocabulary.encode(request.prompt)
+            if len(tokens) <= MAX_TOKENIZED:
+                return tokens
+        raise invalid(f"{field} has more than {MAX_TOKENIZED} tokens")
 
     def detokenize(self, tokens: Sequence[int]) -> str:
+        check_count("tokens", tokens, MAX_TOKENIZED)
         check_ids("tokens", tokens, self._model.vocab_size)
         return self.vocabulary("tokens").spell(list(tokens))
 
@@ -127,7 +132,7 @@ class Preparer:
         return list(prompt)
 
     def _check_characters(self, field: str, text: str, context: int) -> None:
-        if len(text) > context * self.vocabulary(field).longest_token:
+        if self.vocabulary(field).is_surely_longer(text, context):
             message = f"{field} has {len(text)} characters, too many for the context of {context} tokens"
             raise ContextExceededError(message)
 

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import accumulate
 from pathlib import Path
 
 from tokenizers import Tokenizer
@@ -15,6 +16,8 @@ from baton_workers.errors import SetupError
 # Byte-level tokenizers write the printable bytes as themselves, and the others, in order, from U+0100 on.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _UNPRINTABLE = {0x100 + index: byte for index, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}))}
+_PIECE_CHARACTERS = 1 << 16
+_CUT_TOKENS = 32  # Far more than cutting a text in two adds.
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
 
@@ -29,7 +32,7 @@ class Vocabulary:
 
         self.template = ChatTemplate.read(folder, config, special)
         self.eos: int | None = self._tokenizer.token_to_id(special["eos_token"]) if "eos_token" in special else None
-        self.longest_token: int = max(map(len, self._tokenizer.get_vocab()))  # In characters.
+        self._longest_token: int = max(map(len, self._tokenizer.get_vocab()))  # In characters.
         added = self._tokenizer.get_added_tokens_decoder().items()
         self._added = {id: token.content for id, token in added}
         self.tags = {text: id for id, text in self._added.items() if text in (THINK, THINK_END, CALL, CALL_END)}
@@ -65,6 +68,16 @@ class Vocabulary:
     def encode(self, text: str) -> list[int]:
         """Control tokens count as such here: a raw prompt is how a caller applies a template of their own."""
         return self._tokenizer.encode_batch_fast([text])[0].ids  # The batch call releases the GIL.
+
+    def is_surely_longer(self, text: str, tokens: int) -> bool:
+        """Reads only as far as it must: tokenising a huge text whole takes seconds, and gigabytes."""
+        if len(text) > tokens * self._longest_token:
+            return True
+        if len(text) <= max(8 * tokens, _PIECE_CHARACTERS):  # It may well fit, and would then be read twice.
+            return False
+        starts = range(0, len(text), _PIECE_CHARACTERS)
+        counts = (len(self.encode(text[start : start + _PIECE_CHARACTERS])) - _CUT_TOKENS for start in starts)
+        return any(count > tokens for count in accumulate(counts))
 
     def disguise(self, text: str, mark: str) -> str:
         """Breaks up the control tokens that `text` spells, for `encode_rendered`."""

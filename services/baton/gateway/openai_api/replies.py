@@ -36,7 +36,7 @@ _FIELD_NAMES = {
     r"^chat\.template_kwargs": "chat_template_kwargs",
     r"^chat\.required_tool": "tool_choice",
     r"^chat(?=[ :])": "messages",
-    r"^batch\.\w+|^tokens(?= has| is)": "prompt",
+    r"^batch\.\w+|^tokens(?= has \d+ tokens| is)": "prompt",
     r"^(each of )?(?:sampling|chat)\.": r"\1",
 }
 _FIELD = re.compile(r"(?!the |unknown |this |structured )(?:each of )?([\w.\[\]]+)")
