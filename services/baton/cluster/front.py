@@ -60,8 +60,7 @@ def running_front(
         loop, telemetry = asyncio.get_running_loop(), Telemetry()
 
         def finish(seconds: float) -> None:
-            if hasattr(gateway, "finish"):
-                asyncio.run_coroutine_threadsafe(gateway.finish(seconds), loop).result()
+            asyncio.run_coroutine_threadsafe(gateway.finish(seconds), loop).result()
 
         async with aclosing(Router(roster(), store, config.router, telemetry.trace)) as router:
             gateway = Gateway(model, router, config.gateway)
