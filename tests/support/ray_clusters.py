@@ -1,0 +1,90 @@
+"""A Ray cluster as an operator starts one by hand: on loopback, with a token, and with its head's state in Redis."""
+
+import json
+import os
+import secrets
+import subprocess
+import sys
+import tempfile
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+import psutil
+
+from tests.support.clusters import is_alive
+from tests.support.programs import RedisServer, eventually, free_port
+
+RAY = [sys.executable, "-m", "ray.scripts.scripts"]
+
+
+class HandStartedRay:
+    def __enter__(self):
+        self._stack = ExitStack()
+        self.folder = Path(self._stack.enter_context(tempfile.TemporaryDirectory(prefix="ray-", dir="/tmp")))
+        (self.folder / "ray_bootstrap_config.yaml").write_text("{}")  # Or the head asks which cloud it runs on.
+        self._redis = self._stack.enter_context(RedisServer(self.folder))
+        self._port, self._started = free_port(), 0
+        self.address = f"127.0.0.1:{self._port}"
+        self.variables = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+        self._environment = os.environ | self.variables
+        self._environment |= {
+            "HOME": str(self.folder),
+            "PYTHONUNBUFFERED": "1",
+            "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+            "RAY_gcs_rpc_server_reconnect_timeout_s": "600",
+        }
+        return self
+
+    def __exit__(self, *_):
+        self._stack.close()
+
+    def start_head(self):
+        flags = "--head", f"--port={self._port}", "--include-dashboard=false", f"--ray-client-server-port={free_port()}"
+        redis = {"RAY_REDIS_ADDRESS": f"127.0.0.1:{self._redis.port}", "RAY_external_storage_namespace": "test"}
+        self._head = self._start(*flags, **redis)
+
+    def kill_head(self):
+        _kill(self._head)
+
+    def add_node(self, resources, labels, **variables):
+        pairs = ",".join(f"{key}={value}" for key, value in labels.items())
+        self._start(
+            f"--address={self.address}", f"--resources={json.dumps(resources)}", f"--labels={pairs}", **variables
+        )
+
+    def status(self):
+        """What `ray status` prints, the autoscaler's pending demands among it."""
+        command = [*RAY, "status", "--address", self.address]
+        return subprocess.run(command, env=self._environment, capture_output=True, text=True, timeout=120).stdout
+
+    def stored_bytes(self):
+        """All that the head keeps in Redis."""
+        import redis
+
+        with redis.Redis(port=self._redis.port, host="127.0.0.1") as client:
+            hashes = [key for key in client.scan_iter() if client.type(key) == b"hash"]
+            return b"".join(value for key in hashes for value in client.hvals(key))
+
+    def _start(self, *flags, **variables):
+        self._started += 1
+        log = self.folder / f"node-{self._started}.log"
+        common = "--block", "--num-cpus=0", f"--object-store-memory={80 << 20}", f"--temp-dir={self.folder}"
+        ports = "--min-worker-port=0", "--max-worker-port=0", "--dashboard-agent-listen-port=0"
+        with log.open("w") as output:
+            command = [*RAY, "start", *common, *ports, *flags]
+            process = subprocess.Popen(command, env=self._environment | variables, stdout=output, stderr=output)
+        self._stack.callback(_kill, process)
+        eventually(lambda: "Ray runtime started" in log.read_text() or process.poll() is not None, seconds=300)
+        assert process.poll() is None, log.read_text()
+        return process
+
+
+def _kill(process):
+    if process.poll() is None:
+        family = [root := psutil.Process(process.pid), *root.children(recursive=True)]
+        for member in family:
+            with suppress(psutil.NoSuchProcess):
+                member.kill()
+        process.wait()
+        eventually(lambda: not any(map(is_alive, family)))
