@@ -14,7 +14,7 @@ import psutil
 from tests.support.clusters import is_alive
 from tests.support.programs import RedisServer, eventually, free_port
 
-RAY = [sys.executable, "-m", "ray.scripts.scripts"]
+RAY = [sys.executable, "-m", "baton.cluster.ray_command"]
 
 
 class HandStartedRay:

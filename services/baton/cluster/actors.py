@@ -15,7 +15,7 @@ from google.protobuf.empty_pb2 import Empty
 
 from baton import __version__
 from baton.cluster.deployment import BuiltInStore
-from baton.cluster.groups import Shape
+from baton.cluster.groups import PRIVATE_LABEL, Shape
 from baton.cluster.run_dir import note_worker
 from baton.cluster.security import Secrets
 from baton.cluster.supervisor import DRAIN_SECONDS, Sighting
@@ -235,7 +235,8 @@ def _without_asking(started: _Started) -> Sighting | None:
         return None
     if is_done(started.placed):
         return Sighting(WorkerStatus(state="loading", detail="fetching the model"))
-    needs = ", ".join(f"{name}: {amount:g}" for name, amount in started.shape.resources.items())
+    asked = {**started.shape.resources, **started.shape.labels}
+    needs = ", ".join(f"{name}: {value}" for name, value in asked.items() if name != PRIVATE_LABEL)
     return Sighting(
         WorkerStatus(state="loading", detail=f"waiting for a Ray node with {needs or 'room'}"), placed=False
     )

@@ -147,7 +147,7 @@ def _member_node(
             **{"temp-dir": home, "labels": f"{PRIVATE_LABEL}=true"},
             **{"min-worker-port": 0, "max-worker-port": 0, "dashboard-agent-listen-port": 0, **flags},
         }
-        command = ["sh", "-c", _TETHER, "sh", sys.executable, "-m", "ray.scripts.scripts", "start", "--block"]
+        command = ["sh", "-c", _TETHER, "sh", sys.executable, "-m", "baton.cluster.ray_command", "start", "--block"]
         command += [f"--{name}={value}" for name, value in flags.items() if value is not None]
         with _at_home(home), (log := home / "ray.log").open("w") as output:
             # In a session of its own, so that Ctrl-C reaches us first and the workers leave in good order.
@@ -173,7 +173,8 @@ def _member_node(
 
 def _last_error(log: str) -> str:
     """Ray's refusals, such as that of another Python or Ray version, end a traceback."""
-    return re.split(r"^[\w.]+(?:Error|Exception): ", log, flags=re.MULTILINE)[-1][-500:]
+    plain = re.sub(r"\x1b\[[0-9;]*m", "", log)
+    return re.split(r"^[\w.]*(?:Error|Exception): ", plain, flags=re.MULTILINE)[-1][-500:]
 
 
 def _own_node(dashboard: str | None, token: str | None) -> RayNode:
