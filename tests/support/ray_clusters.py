@@ -46,6 +46,7 @@ class HandStartedRay:
 
     def kill_head(self):
         _kill(self._head)
+        (self.folder / "ray_current_cluster").unlink()  # A new pod would not have it.
 
     def add_node(self, resources, labels, **variables):
         pairs = ",".join(f"{key}={value}" for key, value in labels.items())

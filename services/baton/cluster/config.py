@@ -77,7 +77,7 @@ class ClusterConfig:
     prefix_cache: bool = RouterConfig.prefix_cache
     snapshot_every: int | None = RouterConfig.snapshot_every
     worker_timeout: float = RouterConfig.worker_timeout
-    recovery_timeout: float = 180
+    recovery_timeout: float = RouterConfig.recovery_timeout
     stores: tuple[Address, ...] = ()
     store_replicas: int = 1
     store_disk: Path | None = None
@@ -110,6 +110,7 @@ class ClusterConfig:
             prefix_cache=self.prefix_cache,
             snapshot_every=self.snapshot_every,
             worker_timeout=self.worker_timeout,
+            recovery_timeout=self.recovery_timeout,
         )
 
     def _check_ray(self) -> None:

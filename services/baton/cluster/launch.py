@@ -105,7 +105,7 @@ def running_cluster(config: ClusterConfig, say: Callable[[str], None]) -> Iterat
         http_port, store = http.getsockname()[1], attachment.view.store
         assert store
         port = stack.enter_context(running_front(config, model, roster, store, http, started=fronts.append))
-        attachment.queued = lambda: getattr(fronts[0].router, "queued", 0)
+        attachment.queued = lambda: fronts[0].router.queued
         address = join_address(_OWN_ADDRESS.get(config.host, config.host), port)
         yield Cluster(address, port, http_port, fronts[0], node, attachment)
 
