@@ -3,6 +3,7 @@
 import itertools
 import signal
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 import redis
@@ -144,7 +145,8 @@ def test_a_paused_shard_is_waited_for_once(stores, monkeypatch):
     for store in (*clients, newcomer):
         link = store._links[paused.address]
         with monkeypatch.context() as patch:
-            patch.setattr(link, "_stubs", None)  # Any call would fail the test.
+            # Any call but the probe's would fail the test.
+            patch.setattr(link, "_stubs", [SimpleNamespace(Describe=link._stubs[0].Describe)])
             publish(store, key + "/later", PAGES)
             assert "does not answer" in store.status().shards[0].error
     paused.resume()
