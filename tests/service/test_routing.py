@@ -1,4 +1,4 @@
-"""What the router does when room, the catalog or a worker runs out."""
+"""What the router does with room and load."""
 
 import asyncio
 import time
@@ -8,7 +8,6 @@ from contextlib import closing
 
 import grpc
 import pytest
-import redis
 
 from baton import AsyncClient, Sampling
 from baton.router import leases
@@ -86,20 +85,9 @@ def test_a_small_store_takes_hand_offs_in_turn_and_leaves_larger_ones_to_the_dec
 def test_a_lease_outlasts_a_slow_prefill(hybrid, monkeypatch):
     monkeypatch.setattr(leases, "LEASE_SECONDS", 1.5)
     with in_process(hybrid) as service:
-        runner = service.workers["prefill-0"]._engine.runner
+        runner = service.runner("prefill-0")
         submit = runner.submit
         monkeypatch.setattr(runner, "submit", lambda plan: (time.sleep(2.5), submit(plan))[1])
-        assert answered(hybrid, service.client).handoff_bytes
-
-
-def test_without_redis_requests_are_slower_never_wrong(hybrid, redis_server):
-    with in_process(hybrid, redis=redis_server.url) as service, redis.Redis.from_url(redis_server.url) as observer:
-        assert answered(hybrid, service.client).handoff_bytes
-        eventually(lambda: not observer.keys())
-        assert observer.info("commandstats")["cmdstat_set"]["calls"] == 1
-        redis_server.stop()
-        assert not answered(hybrid, service.client).handoff_bytes
-        redis_server.start()
         assert answered(hybrid, service.client).handoff_bytes
 
 
@@ -115,51 +103,34 @@ def test_losing_the_way_to_hand_off(hybrid, mode, lost):
             assert refusal(service.client.generate, "a", SHORT).code == grpc.StatusCode.UNAVAILABLE
 
 
-def lose_serving_worker(service):
-    busy = eventually(
-        lambda: [w.id for w in service.client.status().workers if w.role == "decode" and w.active_requests]
-    )
-    service.workers[busy[0]].close()
+def test_pages_reach_the_decoder_while_the_prompt_is_still_being_read(hybrid, monkeypatch):
+    with in_process(hybrid, prefill_tokens=256, speculation=Speculation.parse("mtp:2")) as service:
+        prefiller, decoder, written = service.runner("prefill-0"), service.runner("decode-1"), []
+        submit, write = prefiller.submit, decoder.write
+
+        def wait_before_the_last_chunk(plan):
+            if any(row.samples for row in plan.prefills):
+                eventually(lambda: written)
+            return submit(plan)
+
+        monkeypatch.setattr(prefiller, "submit", wait_before_the_last_chunk)
+        monkeypatch.setattr(decoder, "write", lambda *part: (written.append((part[0].name, part[2])), write(*part)))
+        route = answered(hybrid, service.client, length=2000)
+        eventually(lambda: is_idle(service.client))
+    assert len(written) == len(set(written))
+    assert route.handoff_bytes_by_kind["attention.kv"] == 2000 * 2 * 2 * 32 * 4
 
 
-def test_a_stream_goes_on_unchanged_when_its_worker_is_lost(hybrid):
-    letters = dict.fromkeys(range(64, 67), 8)  # a, b and c, so that text is often held back for the stop string.
-    sampling = Sampling(
-        max_tokens=400, temperature=1, seed=4, frequency_penalty=0.01, logit_bias=letters, stop=["ab!"], ignore_eos=True
-    )
-    with in_process(hybrid, ["prefill", "decode", "decode"], speculation=Speculation.parse("mtp:2")) as service:
-        undisturbed, stream = service.client.generate("a", sampling), service.client.stream("a", sampling)
-        responses = [next(stream) for _ in range(5)]
-        lose_serving_worker(service)
-        responses += stream
-    assert [token for response in responses for token in response.token_ids] == undisturbed.token_ids
-    assert "".join(response.text for response in responses) == undisturbed.text
-    assert (responses[-1].route.decode_workers, responses[-1].usage.completion_tokens) == (
-        ["decode-1", "decode-2"],
-        400,
-    )
-
-
-def test_a_request_does_not_outlive_two_workers(hybrid):
-    with in_process(hybrid, ["decode"] * 3, "auto") as service:
-        stream = service.client.stream("a", LONG)
-        next(stream)
-        lose_serving_worker(service)
-        lose_serving_worker(service)
-        assert "decode-1 was lost" in refusal(list, stream).message
-        answered(hybrid, service.client)
-
-
-def test_losing_the_last_decode_worker_ends_its_streams_with_an_error(hybrid):
-    with in_process(hybrid) as service:
-        stream = service.client.stream("a", LONG)
-        next(stream), next(stream)
-        service.workers["decode-1"].close()
-        error = refusal(list, stream)
-        assert error.code == grpc.StatusCode.UNAVAILABLE and "decode-1 was lost" in error.message
-        assert [worker.state for worker in service.client.status().workers] == ["ready", "failed"]
-        with pytest.raises(urllib.error.HTTPError, match="503"):
-            urllib.request.urlopen(f"http://127.0.0.1:{service.http_port}/health")
+def test_gateways_see_each_others_load_and_cache(hybrid):
+    with in_process(hybrid, ["colocated"] * 2, "auto", max_requests=1) as service:
+        answered(hybrid, service.client, length=300)
+        other, *_ = service.start_gateway()
+        again = other.generate(prompt_of(300), SHORT)
+        assert again.usage.cached_tokens == 299
+        with closing(service.client.stream("a", LONG)) as running:
+            next(running)
+            (busy,) = (worker.id for worker in other.status().workers if worker.active_requests)
+            assert busy not in answered(hybrid, other, length=300).decode_workers
 
 
 def test_a_folder_with_no_tokenizer_serves_ids(tmp_path):

@@ -5,7 +5,8 @@ import signal
 import subprocess
 import sys
 import tempfile
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import fields, replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -16,6 +17,7 @@ from baton.cluster.config import ClusterConfig
 from baton.cluster.front import listen, running_front
 from baton.gateway.config import GatewayConfig
 from baton.gateway.served_model import ServedModel
+from baton.router.config import RouterConfig
 from baton.router.policy import Disaggregate, Role
 from baton.router.router import WorkerAddress
 from baton_store.access import StoreAccess
@@ -26,6 +28,7 @@ from baton_workers.service import WorkerServer
 from tests.support.programs import eventually, free_port
 
 BATON = [sys.executable, "-m", "baton"]
+_ROUTER_SETTINGS = [field.name for field in fields(RouterConfig)]
 
 
 def baton(*arguments, stdin=None, within=(), **variables):
@@ -41,38 +44,51 @@ def is_idle(client):
     )
 
 
+class InProcess:
+    """`client`, `address` and `http_port` are its first gateway's."""
+
+    def __init__(self, stack, folder, config, store, engine):
+        self._stack, self._folder, self._config, self.store = stack, folder, config, store
+        self._engine = EngineConfig(folder, **{"max_requests": 16, "memory_bytes": 2 << 30} | engine)
+        self._access, self.workers = StoreAccess((store.address,)), {}
+
+    def start_worker(self, id, **engine):
+        """In place of any that had this id."""
+        worker = WorkerServer(id, id.split("-")[0], replace(self._engine, **engine), self._access)
+        self._stack.callback(worker.close)
+        self.workers = self.workers | {id: worker}
+
+    def start_gateway(self):
+        def roster():
+            return [WorkerAddress(id, Role(id.split("-")[0]), worker.address) for id, worker in self.workers.items()]
+
+        enter, model = self._stack.enter_context, ServedModel.read("test", self._folder)
+        http = enter(listen("127.0.0.1", 0, "--http-port"))
+        address = f"127.0.0.1:{enter(running_front(self._config, model, roster, self._access, http))}"
+        client = enter(Client(address))
+        eventually(lambda: client.status().ready, seconds=120)
+        return client, address, http.getsockname()[1]
+
+    def runner(self, id):
+        return self.workers[id]._engine.runner
+
+    def status_of(self, id):
+        return next(worker for worker in self.client.status().workers if worker.id == id)
+
+
 @contextmanager
-def in_process(
-    folder,
-    roles=("prefill", "decode"),
-    mode="always",
-    store_bytes=1 << 30,
-    redis=None,
-    max_queue=1024,
-    gateway=None,
-    **engine,
-):
+def in_process(folder, roles=("prefill", "decode"), mode="always", store_bytes=1 << 30, redis=None, **settings):
+    """`settings` are the router's and the gateway's, and the rest the engines'."""
+    ours = {name: settings.pop(name) for name in (*_ROUTER_SETTINGS, "gateway") if name in settings}
+    ours = {name: value for name, value in ours.items() if value is not None}
+    config = ClusterConfig("test", port=0, disaggregate=Disaggregate(mode), **ours)
     with ExitStack() as stack:
-        store = StoreServer(store_bytes, open_catalog(redis))
-        stack.callback(store.close)
-        access, workers = StoreAccess((store.address,)), {}
+        store = stack.enter_context(closing(StoreServer(store_bytes, open_catalog(redis))))
+        service = InProcess(stack, folder, config, store, settings)
         for index, role in enumerate(roles):
-            config = EngineConfig(folder, **{"max_requests": 16, "memory_bytes": 2 << 30} | engine)
-            workers[f"{role}-{index}"] = worker = WorkerServer(f"{role}-{index}", role, config, access)
-            stack.callback(worker.close)
-        addresses = [WorkerAddress(id, Role(id.split("-")[0]), worker.address) for id, worker in workers.items()]
-        config = ClusterConfig(
-            "test", port=0, disaggregate=Disaggregate(mode), max_queue=max_queue, gateway=gateway or GatewayConfig()
-        )
-        http = stack.enter_context(listen("127.0.0.1", 0, "--http-port"))
-        port = stack.enter_context(
-            running_front(config, ServedModel.read("test", folder), lambda: addresses, access, http)
-        )
-        client = stack.enter_context(Client(address := f"127.0.0.1:{port}"))
-        eventually(lambda: client.status().ready)
-        yield SimpleNamespace(
-            client=client, address=address, http_port=http.getsockname()[1], store=store, workers=workers
-        )
+            service.start_worker(f"{role}-{index}")
+        service.client, service.address, service.http_port = service.start_gateway()
+        yield service
 
 
 class Running:
