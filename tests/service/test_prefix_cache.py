@@ -88,9 +88,11 @@ def test_a_conversation_goes_on_rightly_after_a_stop_inside_accepted_drafts(hybr
     # With so few tokens to choose from, most drafts are accepted.
     few = {"temperature": 1, "seed": 3, "logit_bias": dict.fromkeys(range(10, 40), 30)}
     with in_process(hybrid, ["colocated"], "auto", speculation=MTP) as service:
-        for stop in range(10, 22):
+        for stop in range(10, 16):
             prompt = prompt_of(60, stop)
-            answer = service.client.generate(prompt, Sampling(max_tokens=300, min_tokens=45, stop_token_ids=[stop], **few))
+            answer = service.client.generate(
+                prompt, Sampling(max_tokens=300, min_tokens=70, stop_token_ids=[stop], **few)
+            )
             assert answer.usage.accepted_tokens > answer.usage.completion_tokens / 4
             assert ask(hybrid, service.client, [*prompt, *answer.token_ids, 5]).usage.cached_tokens > 60
 

@@ -8,14 +8,12 @@ import tempfile
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import fields, replace
 from pathlib import Path
-from types import SimpleNamespace
 
 import psutil
 
 from baton import BatonError, Client
 from baton.cluster.config import ClusterConfig
 from baton.cluster.front import listen, running_front
-from baton.gateway.config import GatewayConfig
 from baton.gateway.served_model import ServedModel
 from baton.router.config import RouterConfig
 from baton.router.policy import Disaggregate, Role

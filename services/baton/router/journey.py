@@ -137,12 +137,15 @@ class Journey:
 
     async def _prefill(self, place: Place, prefiller: WorkerLink, decoder: WorkerLink, key: str) -> bool:
         """Returns whether the answer has ended."""
-        length = len(self._tokens)
+        length = told = len(self._tokens)
 
         def hear(progress: Progress) -> None:
+            nonlocal told
             self._hear(progress)
-            if progress.pages and (self._held or place.decoder.ready):
-                self._held = self._held or decoder.start(self._jobs.to_import(key, length, held=True), self._hear)
+            if progress.pages and not self._held and place.decoder.ready:
+                self._held = decoder.start(self._jobs.to_import(key, length, held=True), self._hear)
+                told = len(self._tokens)  # The first token may have overtaken the first pages.
+            if progress.pages and self._held:
                 self._held.send(Command(feed=Feed(job_id=self._held.id, pages=progress.pages)))
 
         self._trace.enter("prefill", prefiller.load.id)
@@ -153,7 +156,7 @@ class Journey:
             self._held.close()
             self._held = None
         if self._held:
-            self._held.send(Command(resume=Resume(job_id=self._held.id, tokens=self._tokens[length:])))
+            self._held.send(Command(resume=Resume(job_id=self._held.id, tokens=self._tokens[told:])))
         return False
 
     def _arrive(self, place: Place, decoder: WorkerLink) -> Visit:
