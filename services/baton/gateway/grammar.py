@@ -70,7 +70,7 @@ def compile_grammar(
     try:
         model.grammars.check(source)
     except GrammarError as error:
-        culprits = " or ".join(filter(None, [field, tools and "chat.tools"]))
+        culprits = " or ".join(filter(None, [field, "chat.tools" if tools else None]))
         raise invalid(f"{culprits} cannot be enforced: {_reason(error)}") from None
     return source
 

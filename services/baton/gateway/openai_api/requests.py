@@ -245,11 +245,13 @@ def _tool(tool: Fields) -> Tool:
     return Tool(
         name=function.need("name", str),
         description=function.take("description", str),
-        parameters=function.json("parameters"),
+        parameters=function.json("parameters") or "",
         strict=function.take("strict", bool),
     )
 
 
 def _call(call: Fields) -> ToolCall:
     function = _function(call)
-    return ToolCall(id=call.take("id", str), name=function.need("name", str), arguments=function.json("arguments"))
+    return ToolCall(
+        id=call.take("id", str), name=function.need("name", str), arguments=function.json("arguments") or ""
+    )
