@@ -238,7 +238,7 @@ def test_schemas_may_recur_and_have_many_definitions(plain):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"json_schema": "{"}, "sampling.json_schema is not valid JSON"),
+        ({"json_schema": "{"}, "sampling.json_schema cannot be read as JSON"),
         ({"json_schema": "[" * 100_000}, "nested too deeply"),
         ({"json_schema": json.dumps(nested(64))}, "nested more than 64 deep"),
         ({"json_schema": json.dumps({"title": "a" * 300_000})}, "at most 262144 characters"),
@@ -280,7 +280,7 @@ def test_a_bad_grammar_is_refused(plain, settings, message):
         ({"required_tool": "a"}, "not among the tools"),
         ({"template_kwargs": '{"messages": []}'}, "cannot set 'messages'"),
         ({"template_kwargs": '{"a": "\\ud800"}'}, "surrogate"),
-        ({"messages": [{"role": "assistant", "tool_calls": [{"arguments": "{"}]}]}, "arguments is not valid JSON"),
+        ({"messages": [{"role": "assistant", "tool_calls": [{"arguments": "{"}]}]}, "arguments cannot be read as JSON"),
     ],
 )
 def test_a_bad_chat_is_refused(model, fields, message):

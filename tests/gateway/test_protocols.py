@@ -278,6 +278,8 @@ def test_bad_requests_get_openais_errors(service):
     for body in (b"", b"{", b"[]", b"\xff", b'{"temperature": NaN}', b'{"user": "\\ud800"}', b"[" * 100_000):
         status, _, reply = fetch(service.http_port, CHAT, body)
         assert status == 400 and "the body" in json.loads(reply)["error"]["message"]
+    assert "more than 2097152 values" in fetch(service.http_port, "/v1/completions", {"prompt": [1] * (1 << 21)})[2]
+    assert "unknown field" in fetch(service.http_port, "/v1/completions", {"prompt": '"' + "," * (1 << 22), "a": 1})[2]
     for prompt in ("", [], [[]], [1, "a"], ["a", 1], [[1], 2], [-1], [2**40], 5):
         assert fetch(service.http_port, "/v1/completions", {"prompt": prompt})[0] == 400
     with pytest.raises(openai.BadRequestError) as error:

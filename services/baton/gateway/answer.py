@@ -1,6 +1,7 @@
 """Turns workers' reports on one answer into the messages that its client gets."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from baton.gateway.detokenizer import Detokenizer, StopScanner
 from baton.gateway.parser import THINK_END, Parser
@@ -21,8 +22,10 @@ class Answer:
         index: int = 0,
     ) -> None:
         sampling = request.sampling
-        self.usage = Usage(prompt_tokens=len(prompt))
-        self._request_id, self._index, self._min_tokens = request.request_id, index, sampling.min_tokens
+        self._usage = Usage(prompt_tokens=len(prompt))
+        label: dict[str, Any] = {"request_id": request.request_id, "index": index}
+        self._label = {field: value for field, value in label.items() if value}
+        self._min_tokens, self._scored = sampling.min_tokens, sampling.HasField("logprobs")
         self._scored_prompt = prompt if sampling.HasField("prompt_logprobs") else None
         self._only_scores = sampling.HasField("max_tokens") and not sampling.max_tokens
         self._detokenizer = Detokenizer(vocabulary.decode, prompt) if vocabulary else None
@@ -31,22 +34,25 @@ class Answer:
         self._awaited = vocabulary.tags.get(THINK_END) if vocabulary and parser else None
         self._count = self._reasoning_count = 0
 
+    @property
+    def usage(self) -> Usage:
+        self._usage.completion_tokens = self._count
+        return self._usage
+
     def add(self, progress: Progress) -> GenerateResponse:
-        """The response has a finish_reason if it is the last."""
-        response, usage = GenerateResponse(request_id=self._request_id, index=self._index), self.usage
+        """The response has a finish_reason if it is the last. This runs for every token, so it sets few fields."""
+        tokens, text, reason = ([], "", "length") if self._only_scores else self._read(progress)
+        response, usage = GenerateResponse(token_ids=tokens, **self._label), self._usage
         if not self._count:
             usage.cached_tokens = progress.cached_tokens
             if self._scored_prompt:
                 response.prompt_token_ids.extend(self._scored_prompt)
                 response.prompt_logprobs.extend(progress.prompt_logprobs)
-        tokens, text, reason = ([], "", "length") if self._only_scores else self._read(progress)
-
-        response.token_ids.extend(tokens)
-        if progress.logprobs:
+        if self._scored:
             response.logprobs.extend(progress.logprobs[: len(tokens)])
         if self._awaited is not None and self._awaited in tokens:
             self._reasoning_count, self._awaited = self._count + tokens.index(self._awaited) + 1, None
-        usage.completion_tokens = self._count = self._count + len(tokens)
+        self._count += len(tokens)
         if progress.drafted:
             usage.drafted_tokens += progress.drafted
             usage.accepted_tokens += min(progress.accepted, len(tokens))
@@ -61,12 +67,12 @@ class Answer:
             response.text = text
         if reason:
             response.finish_reason = reason
-            response.usage.CopyFrom(usage)
+            response.usage.CopyFrom(self.usage)
         return response
 
     def _read(self, progress: Progress) -> tuple[list[int], str, str]:
         """The tokens that count, their text, and the reason why they are the last."""
-        tokens, detokenizer, scanner = list(progress.token_ids), self._detokenizer, self._scanner
+        tokens, detokenizer, scanner = progress.token_ids[:], self._detokenizer, self._scanner
         reason = _FINISH_REASONS.get(progress.end, "")
         visible = tokens[:-1] if progress.end == Progress.STOP else tokens
         if not detokenizer:

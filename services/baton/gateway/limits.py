@@ -21,10 +21,12 @@ MAX_SCHEMA_CHARACTERS = 256 << 10  # Of one schema, or all the choices.
 MAX_REGEX_CHARACTERS = 8192
 MAX_GRAMMAR_CHARACTERS = 1 << 20  # Of all that binds one answer, which travels with its snapshot.
 MAX_JSON_DEPTH = 64
+MAX_JSON_VALUES = 1 << 21  # Python's reader holds the GIL, and with it every stream, for about 0.1 s a million.
 MAX_PROPERTIES = 1000  # Of one object in a schema.
 MAX_REFERENCED = 512
 MAX_REFERENCED_DEPTH = 256
 
+_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
 
 
@@ -52,6 +54,8 @@ def quoted(text: str) -> str:
 
 def strict_json(text: str) -> Any:
     """Raises ValueError, also for NaN and half characters, which Python's reader lets through."""
+    if _values_at_most(text) > MAX_JSON_VALUES and _values_at_most(_STRING.sub("", text)) > MAX_JSON_VALUES:
+        raise ValueError(f"it has more than {MAX_JSON_VALUES} values")
     try:
         value = json.loads(text, parse_constant=_refuse_constant)
         if _SURROGATE_ESCAPE.search(text):
@@ -68,7 +72,7 @@ def json_object(field: str, text: str, most: int = MAX_REQUEST_BYTES) -> dict[st
     try:
         value = strict_json(text)
     except ValueError as error:
-        raise invalid(f"{field} is not valid JSON: {error}") from None
+        raise invalid(f"{field} cannot be read as JSON: {error}") from None
     if not isinstance(value, dict):
         raise invalid(f"{field} must be a JSON object")
     for depth, _ in enumerate(levels(value), 1):
@@ -84,6 +88,10 @@ def levels(value: dict[str, Any]) -> Iterator[list[Any]]:
         yield level
         members = (member for outer in level for member in (outer.values() if isinstance(outer, dict) else outer))
         level = [member for member in members if isinstance(member, dict | list)]
+
+
+def _values_at_most(text: str) -> int:
+    return sum(map(text.count, ",[{"))
 
 
 def _refuse_constant(name: str) -> NoReturn:

@@ -60,7 +60,7 @@ def read_body(body: bytes) -> Fields:
     try:
         return Fields(strict_json(body.decode("utf-8-sig")))
     except ValueError as error:
-        raise invalid(f"the body is not valid JSON in UTF-8: {error}") from None
+        raise invalid(f"the body cannot be read as JSON in UTF-8: {error}") from None
 
 
 def served_name(name: str | None, names: Sequence[str]) -> str:
