@@ -11,15 +11,24 @@ from baton_workers.engine.plan import Copy, Place, Plan, Row
 from tests.support.checkpoints import VOCAB
 from tests.support.engines import PAGE, prompt_of, sampler
 from tests.support.oracle import NEAR_TIE, final_scores, oracle_for
-from tests.support.plans import EVERY_BACKEND, SLOTS, admitting, decode, masks_of, place_of, small_runner, state_of
+from tests.support.plans import (
+    DRAFTS,
+    SLOTS,
+    admitting,
+    decode,
+    every_backend,
+    masks_of,
+    place_of,
+    small_runner,
+    state_of,
+)
 from tests.support.speculation import hot
 
 SPARE, OTHER_SPARE = SLOTS + 1, SLOTS + 2
 PREFIX = prompt_of(PAGE + 5)
-DRAFTS = 2
 
 
-@pytest.fixture(params=EVERY_BACKEND)
+@pytest.fixture(params=every_backend())
 def runner(hybrid, request):
     return small_runner(hybrid, request.param)
 
@@ -40,7 +49,7 @@ def test_a_checkpoint_stays_as_it_was_and_another_request_goes_on_from_it(hybrid
     run(runner, admitting(first, prompt, settings, prefills=[Row(1, length, samples=False)]))
     before, checkpoint = state_of(runner, first, length), Place(SPARE, first.pages[:2])
     answer = run(runner, Plan(slot_copies=[Copy(1, SPARE)], prefills=[Row(1, 4)]))[0].tokens
-    answer += decode(runner, 1, 3)[0]
+    answer += decode(runner, 1, 3)
     assert_same_state(state_of(runner, checkpoint, length), before)
 
     second, page_copies = place_of(2), []
@@ -49,8 +58,8 @@ def test_a_checkpoint_stays_as_it_was_and_another_request_goes_on_from_it(hybrid
         second = Place(2, [first.pages[0], *second.pages[1:]])
     copies = {"slot_copies": [Copy(SPARE, 2)], "page_copies": page_copies}
     hit = run(runner, admitting(second, branch, settings, length, prefills=[Row(2, 3)], **copies))[0].tokens
-    hit += decode(runner, 2, 3)[0]
-    answer += decode(runner, 1, 1)[0]
+    hit += decode(runner, 2, 3)
+    answer += decode(runner, 1, 1)
     oracle_for(hybrid).check(branch, hit, settings)
     oracle_for(hybrid).check(prompt, answer, settings)
     assert_same_state(state_of(runner, checkpoint, length), before)
@@ -80,8 +89,8 @@ def test_state_may_arrive_pages_first_while_steps_run_and_a_masked_row_need_not_
     row = Row(2, 1, masks=masks_of(np.arange(VOCAB)[None] == 299))
     (emitted,) = run(runner, admitting(target, PREFIX + answer, settings, length, redrafts=[2], decodes=[row]))
     assert emitted.tokens == [299]
-    assert emitted.next_drafts == runner.read_drafts(2) and len(emitted.next_drafts) == DRAFTS
-    oracle_for(hybrid).check([*PREFIX, *answer, 299], decode(runner, 2, 2)[0], settings)
+    assert emitted.next_drafts == runner.read_drafts(2) and len(emitted.next_drafts) >= DRAFTS
+    oracle_for(hybrid).check([*PREFIX, *answer, 299], decode(runner, 2, 2), settings)
 
 
 def test_each_token_obeys_the_mask_for_its_position_and_other_rows_are_left_alone(hybrid, runner):
@@ -103,7 +112,7 @@ def test_each_token_obeys_the_mask_for_its_position_and_other_rows_are_left_alon
     assert steps < len(answer), "no draft was accepted"
 
     allowed[len(answer) :] = True  # Masks last for one step.
-    answer += decode(runner, 2, 2)[0]
+    answer += decode(runner, 2, 2)
     oracle_for(hybrid).check(prompt, others, free)
     for index, logits in enumerate(oracle_for(hybrid).logits(prompt, answer)):
         masked = logits.masked_fill(torch.from_numpy(~allowed[index]), -torch.inf)

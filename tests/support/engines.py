@@ -46,6 +46,9 @@ class Answer:
     logprobs: list = field(default_factory=list)
     steps: list = field(default_factory=list)  # (drafted, accepted) for each step that gave tokens.
     imported: dict | None = None
+    cached_tokens: int = 0
+    prompt_logprobs: list = field(default_factory=list)
+    pages: list = field(default_factory=list)  # Sent ahead of its snapshot.
     end: int = Progress.RUNNING
     error: str = ""
 
@@ -125,6 +128,9 @@ class Worker:
         assert answer.end == Progress.RUNNING, "a job was heard from after its end"
         answer.tokens += progress.token_ids
         answer.logprobs += progress.logprobs
+        answer.prompt_logprobs += progress.prompt_logprobs
+        answer.pages += progress.pages
+        answer.cached_tokens += progress.cached_tokens
         answer.end, answer.error = progress.end, progress.error
         if progress.token_ids:
             answer.steps.append((progress.drafted, progress.accepted))

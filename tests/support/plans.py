@@ -1,39 +1,36 @@
 """Plans made by hand, to try a runner with no scheduler."""
 
 import functools
-from dataclasses import replace
-from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 
-from baton_workers.backends import base
-from baton_workers.engine.capacity import divide_memory
+from baton_workers.backends import BACKENDS, load_runner
+from baton_workers.config import EngineConfig, Speculation
 from baton_workers.engine.plan import Admission, PageGrant, Place, Plan, Row
-from tests.support.engines import PAGE, runner_for
+from tests.support.engines import PAGE
 
-EVERY_BACKEND = [
-    "cpu",
-    "cuda-sim",
-    "jax",
-    "mlx",
-    pytest.param("tpu-sim", marks=pytest.mark.slow),
-    pytest.param("cuda", marks=pytest.mark.gpu),
-]
-SLOTS, CHUNK, CONTEXT = 3, 64, 128
+SLOTS, CHUNK, CONTEXT, MOST_DRAFTS = 3, 64, 128, 4
+DRAFTS = 2  # In plans made by hand.
 _PAGES_EACH = CONTEXT // PAGE
 
 
+def every_backend(slow=("cuda-sim", "tpu-sim")):
+    marks = dict.fromkeys(slow, pytest.mark.slow) | {"cuda": pytest.mark.gpu}
+    return [pytest.param(name, marks=marks.get(name, ())) for name in BACKENDS if name != "tpu"]
+
+
 @functools.cache
-def small_runner(folder, backend, speculate="mtp:2"):
-    """With few shapes to compile."""
+def small_runner(folder, backend):
+    """With few shapes to compile, and for any number of drafts up to MOST_DRAFTS."""
     if backend == "mlx":
         pytest.importorskip("mlx.core", reason="MLX is not published for this platform")
     if backend == "cuda-sim" and torch.cuda.is_available():
         pytest.skip("Triton does not interpret where there is a GPU")
-    with mock.patch.object(base, "divide_memory", lambda *given: replace(divide_memory(*given), spare_slots=2)):
-        return runner_for(folder, backend, speculate, max_requests=SLOTS, prefill_tokens=CHUNK, max_context=CONTEXT)
+    speculation = Speculation("mtp", MOST_DRAFTS, adaptive=backend == "cuda")  # It captures a graph for each.
+    limits = {"max_requests": SLOTS, "max_context": CONTEXT, "page_tokens": PAGE, "prefill_tokens": CHUNK}
+    return load_runner(EngineConfig(folder, backend, speculation=speculation, memory_bytes=3 << 30, **limits))
 
 
 def place_of(slot):
@@ -47,12 +44,12 @@ def admitting(place, tokens, settings, consumed=0, **fields):
 
 
 def decode(runner, slot, count):
-    """Exactly that many more tokens, and how many of them were accepted drafts."""
-    tokens, steps, drafts = [], 0, runner.speculation.drafts
+    """Exactly that many more tokens."""
+    tokens = []
     while len(tokens) < count:
-        plan = Plan(decodes=[Row(slot, min(1 + drafts, count - len(tokens)))], drafts=drafts)
-        tokens, steps = tokens + runner.submit(plan)().rows[0].tokens, steps + 1
-    return tokens, count - steps
+        plan = Plan(decodes=[Row(slot, min(1 + DRAFTS, count - len(tokens)))], drafts=DRAFTS)
+        tokens += runner.submit(plan)().rows[0].tokens
+    return tokens
 
 
 def state_of(runner, place, tokens):

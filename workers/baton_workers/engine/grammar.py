@@ -5,6 +5,7 @@ A constraint's state follows from the tokens generated so far, so it never trave
 
 import threading
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
@@ -34,13 +35,18 @@ class _Compiled(NamedTuple):
 
 
 class Grammars:
-    """For one model. Any thread may use it, but loading the tokenizer and compiling can each take a second."""
+    """For one model. Any thread may use it, but compiling a grammar can take a second."""
 
     def __init__(self, folder: Path, vocab_size: int) -> None:
         self._path, self._vocab_size = folder / "tokenizer.json", vocab_size
         self._lock = threading.Lock()
         self._tokenizer: LLTokenizer | None = None
         self._compiled = lru_cache(_CACHED_GRAMMARS)(self._compile)
+
+    def warm_up(self) -> None:
+        """Loading the tokenizer holds the interpreter's lock, so a process that serves does it before it is ready."""
+        with suppress(GrammarError):  # A request with a grammar will be told.
+            self._loaded_tokenizer()
 
     def check(self, grammar: str) -> None:
         """Raises what `start` would for the grammar itself."""
@@ -53,17 +59,21 @@ class Grammars:
         constraint.advance(generated)
         return constraint
 
-    def _compile(self, grammar: str) -> _Compiled:
+    def _loaded_tokenizer(self) -> LLTokenizer:
         with self._lock:
             if self._tokenizer is None:
                 self._tokenizer = _load_tokenizer(self._path, self._vocab_size)
-        matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=_LIMITS)
+            return self._tokenizer
+
+    def _compile(self, grammar: str) -> _Compiled:
+        tokenizer = self._loaded_tokenizer()
+        matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=_LIMITS)
         first = np.unpackbits(np.frombuffer(matcher.compute_bitmask(), np.uint8), bitorder="little")
         _raise_if_failed(matcher, "the grammar cannot be used")
         # llguidance cannot undo a token in a grammar whose lexemes have `stop` or `max_tokens`.
         trial = matcher.deep_copy()
         rolls_back = trial.consume_token(int(first.argmax())) and trial.rollback(1)
-        return _Compiled(matcher, rolls_back, self._tokenizer.eos_token)
+        return _Compiled(matcher, rolls_back, tokenizer.eos_token)
 
 
 class Constraint:

@@ -53,6 +53,7 @@ class Engine:
         self._policy = DraftPolicy(runner.speculation)
         self._couriers = Couriers(runner, store, self._scheduler, self._beside, self._tell) if store else None
         self._grammars = Grammars(runner.folder, runner.vocab_size)
+        self._grammars.warm_up()
         self._grammar_threads = ThreadPoolExecutor(_GRAMMAR_THREADS, "grammar")
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._outbox: list[Progress] = []

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import mlx.core as mx
 import numpy as np
@@ -49,6 +50,13 @@ class Departure:
 class _Claim:
     pages: list[int]
     imported: dict[str, np.ndarray] = field(default_factory=dict)  # By state name, in the wire layout.
+    tokens: int = 0  # That its imported pages cover.
+
+
+class Settled(NamedTuple):
+    ended: Sequence[int]  # Slots whose requests have ended since the last plan.
+    imports: list[Mapping[str, np.ndarray]]  # For each admission.
+    early: dict[int, tuple[int, Mapping[str, np.ndarray]]]  # By slot, (tokens, state): copied before it is admitted.
 
 
 class Claims:
@@ -75,14 +83,19 @@ class Claims:
                 count = len(place.pages) * self._page_tokens if spec.kind is Kind.PAGED else spec.layers
                 claim.imported[spec.name] = np.zeros((count, *rows.shape[1:]), rows.dtype)
             whole = claim.imported[spec.name]
+            if spec.kind is Kind.PAGED:
+                claim.tokens = max(claim.tokens, span.stop)
         whole[span.start : span.stop] = rows
 
-    def settle(self, plan: Plan) -> tuple[Sequence[int], list[Mapping[str, np.ndarray]]]:
-        """The slots whose requests have ended since the last plan, and what was imported for each admission."""
+    def settle(self, plan: Plan) -> Settled:
         with self._lock:
             for slot in plan.vacated:
                 self._end(slot)
-            for copy in plan.slot_copies:  # It frees what its target held, and what it leaves there has not ended.
+            early: dict[int, tuple[int, Mapping[str, np.ndarray]]] = {}
+            for copy in plan.slot_copies:  # Filling a slot frees what it held, and what is there then has not ended.
+                if (claim := self._claims.get(copy.source)) and claim.imported:
+                    early[copy.source], claim.imported = (claim.tokens, claim.imported), {}
+                    self._ended.discard(copy.source)
                 self._begin(copy.target)
                 self._ended.remove(copy.target)
             imports: list[Mapping[str, np.ndarray]] = []
@@ -94,7 +107,7 @@ class Claims:
             for grant in plan.grants:
                 self._grant(grant.slot, [grant.page])
             ended, self._ended = self._ended, set()
-        return list(ended), imports
+        return Settled(list(ended), imports, early)
 
     def _begin(self, slot: int) -> _Claim:
         self._end(slot)

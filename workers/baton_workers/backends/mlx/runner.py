@@ -3,7 +3,7 @@
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from functools import lru_cache
 from typing import NamedTuple
@@ -15,7 +15,7 @@ from baton_store.snapshot.schema import StateSpec
 from baton_workers.backends.base import HOST_PREFILL_TOKENS, LOADING_SHARE, LoadedModel, Progress, host_budget
 from baton_workers.backends.mlx import arrays
 from baton_workers.backends.mlx.delta_rule import PlainRecurrence
-from baton_workers.backends.mlx.exchange import Claims, Departure
+from baton_workers.backends.mlx.exchange import Claims, Departure, Settled
 from baton_workers.backends.mlx.kernels import MetalRecurrence
 from baton_workers.backends.mlx.ops import MlxOps
 from baton_workers.backends.mlx.sampling import Needs
@@ -63,12 +63,12 @@ class MlxRunner(LoadedModel):
         self._last_finish = 0.0
 
     def submit(self, plan: Plan) -> Callable[[], Outcome]:
-        ended, imports = self._claims.settle(plan)
+        settled = self._claims.settle(plan)
         changed = [copy.target for copy in plan.slot_copies] + [row.slot for row in (*plan.decodes, *plan.prefills)]
         with self._departures_lock:  # Until all is queued, or a reader could keep a view of the state before it.
-            for slot in (*ended, *changed):
+            for slot in (*settled.ended, *settled.early, *changed):
                 self._departures.pop(slot, None)
-            prepared = self._thread.submit(self._prepare, plan, ended, imports)
+            prepared = self._thread.submit(self._prepare, plan, settled)
             decoded = self._thread.submit(self._decode, plan.decodes, plan.drafts) if plan.decodes else None
             prefilled = [self._thread.submit(self._prefill, row, plan.drafts) for row in plan.prefills]
 
@@ -111,12 +111,15 @@ class MlxRunner(LoadedModel):
 
     # The rest runs on the runner's thread.
 
-    def _prepare(self, plan: Plan, ended: Sequence[int], imports: list[Mapping[str, np.ndarray]]) -> None:
+    def _prepare(self, plan: Plan, settled: Settled) -> None:
+        while settled.early:
+            slot, (tokens, imported) = settled.early.popitem()
+            self._storage.load(slot, tokens, imported)
         for copy in plan.slot_copies:  # First, since a source may be among those that have ended.
             self._storage.copy(copy)
-        self._storage.evict(ended)
+        self._storage.evict(settled.ended)
         for admission in plan.admissions:
-            self._storage.admit(admission, imports.pop(0))
+            self._storage.admit(admission, settled.imports.pop(0))
         for slot in plan.redrafts:
             group = self._storage.alone(slot)
             self._storage.make_room(group, plan.drafts)

@@ -12,6 +12,7 @@ from itertools import groupby
 import mlx.core as mx
 import numpy as np
 
+from baton_protos.v1.snapshot_pb2 import Sampler
 from baton_store.snapshot.schema import Kind, Schema, StateSpec
 from baton_workers.backends.mlx.arrays import MLX_DTYPES, from_numpy, widen
 from baton_workers.backends.mlx.attention import Cache
@@ -92,6 +93,7 @@ class Storage:
         if consumed and not imported:
             group = self.alone(admission.slot)
             group.table, group.tenants[0].needs = self._table_row(admission), Needs.of(admission)
+            group.tenants[0].fed, group.tenants[0].rejected = consumed, 0
             return
         caches: dict[str, list[Cache]] = {}
         pools: Pools = {}
@@ -108,6 +110,11 @@ class Storage:
                 pools[spec.name] = [mx.zeros(shape, MLX_DTYPES[spec.dtype]) for _ in range(spec.layers)]
         self._tenants[admission.slot] = tenant = Tenant(Needs.of(admission), caches, consumed, consumed)
         self._alone[tenant] = Group([tenant], self._table_row(admission), pools)
+
+    def load(self, slot: int, tokens: int, imported: Mapping[str, np.ndarray]) -> None:
+        """An import whose request is yet to be admitted. `tokens` is 0 if it has no paged state."""
+        self.evict([slot])
+        self.admit(Admission(slot, [0], 1, max(tokens, 1), (), Sampler(repetition_penalty=1)), imported)
 
     def copy(self, copy: Copy) -> None:
         """The whole state. The two share their caches' arrays until a step writes to one, which then copies them."""

@@ -41,7 +41,8 @@ Result = TypeVar("Result")
 _PREFILL_TOKENS = 2048
 _DECODE_ROWS = (1, 8, 32, 64, 128, 256)  # A larger batch takes several launches.
 _HOST_DECODE_ROWS = (1, 8)  # On a CPU a padding row costs as much as a real one.
-_HOST_PAGES_BYTES = 1 << 30  # XLA commits a pool's memory at once, so unless told, a host keeps its pages to this.
+# XLA commits a pool's memory at once, so unless told, a host keeps its pages to this, and its spare slots too.
+_HOST_POOL_BYTES = 1 << 30
 
 
 class Launched(NamedTuple):
@@ -82,7 +83,7 @@ class JaxRunner(LoadedModel):
         if self.model.rope:
             self.weights[ROPE_TABLE] = jax.device_put(NarrowRows.of(np.asarray(self.weights[ROPE_TABLE])), device)
         if on_host and not config.memory_bytes:
-            self._limit_pages(_HOST_PAGES_BYTES)
+            self._limit_pools(_HOST_POOL_BYTES)
         self.device, self.ops = device, ops
         self.device_name = str(device.device_kind)
         self.has_kernels = type(ops) is not XlaOps
@@ -126,9 +127,10 @@ class JaxRunner(LoadedModel):
         drafts = np.asarray(self._queue(partial(self.storage.drafts, slot)).result())
         return drafts[drafts >= 0].tolist()
 
-    def _limit_pages(self, size: int) -> None:
+    def _limit_pools(self, size: int) -> None:
         """But never to less than one whole context."""
-        capacity = self.capacity
+        spare_slots = max(size // max(row_bytes(self.schema, Kind.SLOT), 1), 1)
+        self.capacity = capacity = replace(self.capacity, spare_slots=min(self.capacity.spare_slots, spare_slots))
         if page_bytes := row_bytes(self.schema, Kind.PAGED) * capacity.page_tokens:
             pages = max(size // page_bytes, capacity.pages_for(capacity.positions))
             self.capacity = replace(capacity, pages=min(capacity.pages, pages))
