@@ -7,7 +7,7 @@ from hypothesis import HealthCheck, settings
 
 from baton_store.access import StoreAccess
 from baton_store.catalog.memory import MemoryCatalog
-from baton_store.client import StoreClient
+from baton_store.client import StoreClient, finder
 from baton_store.server import StoreServer
 from tests.support import checkpoints, programs
 
@@ -16,6 +16,8 @@ os.environ["TRITON_INTERPRET"] = "0" if torch.cuda.is_available() else "1"
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"  # With no TPU, libtpu would ask a cloud metadata server.
 # Where it can import flash-linear-attention, transformers runs that in place of its own arithmetic.
 sys.modules["fla"] = None
+
+finder.FIND_SECONDS = 9  # Or a busy machine would miss hits that tests count.
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=[HealthCheck.too_slow])
 settings.load_profile("seeded")

@@ -23,6 +23,10 @@ log = logging.getLogger(__name__)
 _DESCRIBE_SECONDS = 2
 _LOADING_POLL_SECONDS = 0.1
 _POLL_SECONDS = 0.5
+_GAUGES = (
+    *("active_requests", "waiting_requests", "batch_size", "unread_tokens"),
+    *("used_slots", "used_pages", "cached_prefixes", "cached_pages"),
+)
 
 
 class WorkerAddress(NamedTuple):
@@ -215,7 +219,9 @@ class WorkerLink:
             log.warning("worker %s was lost: %s", self.load.id, reason)
         status = self.description.status
         if status.state != "failed" and not (self._closed and status.state == "drained"):
-            status.state, status.detail, status.active_requests = "failed", reason, 0
+            status.state, status.detail = "failed", reason
+        for gauge in _GAUGES:
+            status.ClearField(gauge)
         self._end_session(reason)
         self._changed()
 
