@@ -3,7 +3,7 @@ CHAT_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= Explain in two sentences why the sky is blue.
 BIN := .venv/bin
 
-.PHONY: install run test test-slow lint protos
+.PHONY: install run test test-slow faults lint protos
 
 install: .venv/developing
 
@@ -32,6 +32,10 @@ test: install
 
 test-slow: install
 	$(BIN)/pytest -m slow
+
+# Linux only. Options go in FAULTS, as in FAULTS='--seed 2'.
+faults: install
+	unshare --map-root-user --net --pid --kill-child --mount-proc $(BIN)/python -m tests.faults.run $(FAULTS)
 
 lint: install
 	$(BIN)/ruff check .

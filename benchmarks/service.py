@@ -18,7 +18,10 @@ from pathlib import Path
 
 from baton import AsyncClient, Client, Sampling
 from benchmarks.shapes import SHAPES, write_config
-from benchmarks.workloads import MAX_CONTEXT, WORKLOADS, measure
+from benchmarks.workloads import MAX_CONTEXT, WORKLOADS, Workload, measure
+
+# For the cost of failover snapshots: run it with `--snapshot-every 0` and without.
+_LONG = {"long64": Workload(64, 128, 8192)}
 
 
 @contextmanager
@@ -62,12 +65,23 @@ def hand_off(address: str, repeats: int) -> dict[str, float]:
     return {"hand_off_ms": round(1000 * statistics.median(pauses[1:]), 1), "hand_off_bytes": last.route.handoff_bytes}
 
 
+def cached_turn(address: str, repeats: int) -> dict[str, float]:
+    """The first token of a prompt of 8,192 tokens, and of one that adds 100 to it."""
+    first, second = list[float](), list[float]()
+    for seed in range(repeats + 1):
+        (prompt,) = WORKLOADS["ttft8k"].prompts(-1 - seed)
+        first.append(asyncio.run(run(address, [prompt], 1)))
+        second.append(asyncio.run(run(address, [prompt + prompt[:100]], 1)))
+    uncached, cached = (round(1000 * statistics.median(seconds[1:]), 1) for seconds in (first, second))
+    return {"uncached_turn_ms": uncached, "cached_turn_ms": cached}
+
+
 def main() -> None:
     words = sys.argv[1:]
     own = words.index("--") if "--" in words else len(words)
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("size", choices=SHAPES)
-    parser.add_argument("workloads", nargs="+", choices=[*WORKLOADS, "hand-off"])
+    parser.add_argument("workloads", nargs="+", choices=[*WORKLOADS, *_LONG, "hand-off", "cached-turn"])
     parser.add_argument("--repeats", type=int, default=3)
     arguments, started = parser.parse_args(words[:own]), time.perf_counter()
 
@@ -76,10 +90,11 @@ def main() -> None:
         for name in arguments.workloads:
             if name == "hand-off":
                 figures |= hand_off(address, arguments.repeats)
+            elif name == "cached-turn":
+                figures |= cached_turn(address, arguments.repeats)
             else:
-                figures[name] = measure(
-                    WORKLOADS[name], lambda *load: asyncio.run(run(address, *load)), arguments.repeats
-                )
+                workload = (WORKLOADS | _LONG)[name]
+                figures[name] = measure(workload, lambda *load: asyncio.run(run(address, *load)), arguments.repeats)
     print(json.dumps(figures))
 
 

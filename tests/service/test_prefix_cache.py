@@ -4,7 +4,9 @@ import pytest
 import redis
 
 from baton import Sampling
+from baton.router.policy import choose
 from baton_workers.config import Speculation
+from benchmarks import reuse
 from tests.support.clusters import in_process, is_idle
 from tests.support.engines import prompt_of
 from tests.support.oracle import oracle_for
@@ -138,3 +140,8 @@ def test_without_redis_requests_are_slower_never_wrong(hybrid, redis_server):
         redis_server.start()
         eventually(lambda: observer.keys() and not service.client.status().store.catalog_away)
         eventually(lambda: on_a_new_worker() == 1499)
+
+
+@pytest.mark.slow
+def test_chats_over_four_workers_reuse_nine_tenths_of_what_they_could(hybrid):
+    assert reuse.measure(hybrid, choose, reuse.Chats(count=8, at_once=4, turns=4, answer_tokens=60)) >= 0.9

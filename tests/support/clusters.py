@@ -47,7 +47,9 @@ class InProcess:
 
     def __init__(self, stack, folder, config, store, engine):
         self._stack, self._folder, self._config, self.store = stack, folder, config, store
-        self._engine = EngineConfig(folder, **{"max_requests": 16, "memory_bytes": 2 << 30} | engine)
+        # One thread each: on a busy machine, two wait for each other at every operator.
+        defaults = {"max_requests": 16, "memory_bytes": 2 << 30, "device_sharers": os.cpu_count()}
+        self._engine = EngineConfig(folder, **defaults | engine)
         self._access, self.workers = StoreAccess((store.address,)), {}
 
     def start_worker(self, id, **engine):
