@@ -1,10 +1,11 @@
 """Compiles, without a GPU, every kernel that a model's steps launch. Run as a program, since Triton must not interpret.
 
-Usage: python -m tests.kernels.compile_for_hopper FOLDER DTYPE SPECULATE
+Usage: python -m tests.kernels.compile_for_hopper FOLDER DTYPE SPECULATE [SPARSE_PAGES]
 Prints each kernel's name and shared memory.
 """
 
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -32,7 +33,7 @@ class AbsentHopper:
         return 0
 
 
-def compile_steps(folder, dtype, speculate):
+def compile_steps(folder, dtype, speculate, sparse_pages=None):
     """On PyTorch's meta device, whose tensors have shapes and strides but no memory."""
     kernels, launch = {}, JITFunction.run
 
@@ -40,17 +41,15 @@ def compile_steps(folder, dtype, speculate):
         kernel = launch(function, *args, grid=grid, warmup=True, **kwargs)
         kernels[kernel.hash] = kernel
 
+    torch.Tensor.is_cuda = True  # Launches are then shaped as they are for a GPU, not for the interpreter.
     triton.runtime.driver.set_active(AbsentHopper())
     JITFunction.run = compile_only
 
     config = EngineConfig(folder, dtype=dtype, random_weights=True, speculation=Speculation.parse(speculate))
-    model, _, speculation = config.open()
-    weights = {ROPE_TABLE: torch.empty(8, model.rope.dims, device="meta")}
+    model, _, speculation = replace(config, sparse_pages=sparse_pages and int(sparse_pages)).open()
+    weights = {ROPE_TABLE: torch.empty(8, model.rope.dims, device="meta")} if model.rope else {}
     for name, weight in model.weights().items():
-        parts = [
-            torch.empty(s, dtype=TORCH_DTYPES[weight.dtype or dtype], device="meta") for s in weight.sources.values()
-        ]
-        weights[name] = torch.cat(parts)
+        weights[name] = torch.empty(weight.shape, dtype=TORCH_DTYPES[weight.dtype or dtype], device="meta")
     memory = Storage(model.schema(dtype), Capacity(256, 8, 64, 512, 512), model.vocab_size, torch.device("meta")).memory
 
     def layout(phase, rows, tokens):

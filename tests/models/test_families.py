@@ -3,11 +3,14 @@
 import pytest
 import torch
 
+from baton import Sampling
 from baton_store.snapshot.schema import Kind
 from baton_workers.backends.self_check import TOLERANCES, check_kernels
 from baton_workers.config import EngineConfig, Speculation
+from baton_workers.errors import SetupError
+from tests.support.clusters import in_process
 from tests.support.engines import TRITON_BACKEND, Worker, hand_off, prompt_of, runner_for, sampler
-from tests.support.families import FLA_MODELS, WRITERS, checkpoint
+from tests.support.families import FLA_MODELS, TOP_K, WRITERS, checkpoint
 from tests.support.speculation import accepted_counts, hot
 
 slow = pytest.mark.slow
@@ -21,6 +24,10 @@ HAND_OFFS = [
     ("qwen3.5-moe", "mtp:2", "mlx", "cpu"),
     pytest.param("qwen3.5-moe", "mtp:2", TRITON_BACKEND, "jax", marks=slow),
     pytest.param("qwen3-next", "mtp:2", "tpu-sim", "mlx", marks=slow),
+    ("glm-5.2", "mtp:2", "cpu", "mlx"),
+    pytest.param("glm-5.2", "mtp:2", "mlx", "tpu-sim", marks=slow),
+    pytest.param("deepseek-v3.2", "mtp:2", "jax", TRITON_BACKEND, marks=slow),
+    pytest.param("deepseek-v3", "mtp:2", "tpu-sim", "mlx", marks=slow),
 ]
 
 
@@ -56,6 +63,52 @@ def test_hand_off_and_speculation(store, name, speculate, sender, receiver):
     assert len(accepted_counts([answer])) > 1
 
 
+@pytest.mark.parametrize("name", ["glm-5.2", "deepseek-v3.2"])
+def test_indexer_keys_travel_with_prompts_below_at_and_above_top_k(store, name):
+    with worker(name, store=store) as prefill, worker(name, store=store, copy=1, page_tokens=16) as decode:
+        for length in (TOP_K - 3, TOP_K, TOP_K + 1, 12 * TOP_K):
+            answer = hand_off(prefill, decode, prompt_of(length), sampler(6, logprobs=3))
+            check(name, answer)
+            assert answer.imported["attention.index_keys"] == length * 2 * 16 * 4  # Two layers have an indexer.
+
+
+@pytest.mark.parametrize("name", ["hgrn2", "qwen3-next", "glm-5.2"])
+def test_through_the_whole_service(name):
+    folder, oracle = checkpoint(name)
+    with in_process(folder, max_context=256, max_requests=2) as service:
+        answer = service.client.generate(prompt_of(21), Sampling(max_tokens=3, temperature=0, ignore_eos=True))
+    oracle.check(prompt_of(21), list(answer.token_ids))
+
+
+def test_sparse_pages_change_the_answer_only_within_their_budget():
+    def answer_with(**settings):
+        with worker("glm-5.2", **settings) as alone:
+            return alone.run(prompt_of(150), hot(10, logprobs=3))
+
+    def logprobs(answer):
+        return torch.tensor([entry.logprob for entry in answer.logprobs])
+
+    by_tokens, by_pages = answer_with(sparse_pages=1), answer_with(sparse_pages=8)
+    check("glm-5.2", by_tokens)
+    assert by_pages.logprobs[0] == by_tokens.logprobs[0]  # A prompt is always read exactly.
+    assert not torch.allclose(logprobs(by_pages), logprobs(by_tokens), atol=0.01)
+    drafted = answer_with(sparse_pages=8, speculate="mtp:2")
+    torch.testing.assert_close(logprobs(drafted), logprobs(by_pages), atol=3e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("name", "backend", "pages", "message"),
+    [
+        ("deepseek-v3", "cpu", 8, "needs a model with sparse attention"),
+        ("glm-5.2", "mlx", 8, "cannot work on the mlx back end"),
+        ("glm-5.2", "cpu", 0, "must be from 1 to"),
+    ],
+)
+def test_sparse_pages_are_refused_where_they_cannot_be_honoured(name, backend, pages, message):
+    with pytest.raises(SetupError, match=f"--sparse-pages {message}"):
+        EngineConfig(checkpoint(name)[0], backend, sparse_pages=pages).open()
+
+
 def test_a_recurrent_model_has_no_pages_and_its_snapshot_does_not_grow(store):
     settings = {"store": store, "max_context": 4096, "prefill_tokens": 512}
     with worker("gla", **settings) as prefill, worker("gla", copy=1, **settings) as decode:
@@ -65,7 +118,7 @@ def test_a_recurrent_model_has_no_pages_and_its_snapshot_does_not_grow(store):
 
 
 @slow
-@pytest.mark.parametrize(("name", "speculate"), [("gla", "ngram:2"), ("qwen3.5-moe", "off")])
+@pytest.mark.parametrize(("name", "speculate"), [("gla", "ngram:2"), ("deepseek-v3.2", "off")])
 def test_the_start_up_check_passes(name, speculate):
     verdict = check_kernels(EngineConfig(checkpoint(name)[0], TRITON_BACKEND, speculation=Speculation.parse(speculate)))
     assert verdict.kernels == "checked"

@@ -15,6 +15,7 @@ TEXT_MODELS = {
         {"rope_parameters": LLAMA_3 | {"low_freq_factor": 1.0, "high_freq_factor": 4.0}, "head_dim": 32},
     ),
     "llama-linear-rope": ("llama", {"rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 3.0}}),
+    "qwen2-yarn": ("qwen2", {"rope_parameters": LLAMA_3 | {"rope_type": "yarn", "factor": 64.0, "truncate": False}}),
     "llama-biases": ("llama", {"attention_bias": True, "mlp_bias": True, "num_key_value_heads": 6}),
     "llama-stored-in-float16": ("llama", {"dtype": torch.float16}),
     "qwen2": ("qwen2", {"tie_word_embeddings": True}),

@@ -42,6 +42,27 @@ QWEN_NEXT = {
     "norm_topk_prob": False,
     "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.25},
 }
+LATENT = checkpoints.COMMON | {
+    "num_hidden_layers": 2,
+    "num_attention_heads": 3,
+    "num_key_value_heads": 3,
+    "q_lora_rank": 28,
+    "kv_lora_rank": 20,
+    "qk_nope_head_dim": 12,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 10,
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 9,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 20,
+    "n_group": 3,
+    "topk_group": 2,
+}
+TOP_K = 12
+# With few heads, ReLU would leave many scores at exactly 0, and transformers breaks such ties in no fixed way.
+INDEXER = {"index_topk": TOP_K, "index_n_heads": 32, "index_head_dim": 16}
+YARN = {"rope_type": "yarn", "rope_theta": 1e3, "factor": 64.0, "original_max_position_embeddings": 64}
+INDEX_SHARE = {"num_hidden_layers": 4, "indexer_types": ["full", "shared", "full", "shared"]}
 
 
 def write_qwen3_5_moe(folder, fused=True, **settings):
@@ -60,6 +81,23 @@ def write_qwen3_next(folder, **settings):
     model = checkpoints.randomised(transformers.Qwen3NextForCausalLM(config))
     model.save_pretrained(folder)
     _add_qwen_head(folder, model.model.layers[1].self_attn, model.model.layers[0].mlp)
+    return folder
+
+
+def write_latent(family, folder, **settings):
+    """With the MTP layer stored as one more, beside copies of the embeddings and of the output matrix."""
+    config = transformers.AutoConfig.for_model(family, **LATENT | settings)
+    model = checkpoints.randomised(transformers.AutoModelForCausalLM.from_config(config))
+    for name, bias in model.named_buffers():
+        if name.endswith("e_score_correction_bias"):
+            bias.normal_(std=0.2)
+    model.save_pretrained(folder)
+    layers, width = model.model.layers, config.hidden_size
+    norms = "enorm", "hnorm", "shared_head.norm", "input_layernorm", "post_attention_layernorm"
+    shapes = _shapes("self_attn", layers[0].self_attn) | _shapes("mlp", layers[-1].mlp)
+    shapes |= {f"{name}.weight": (width,) for name in norms} | {"eh_proj.weight": (width, 2 * width)}
+    shapes |= {f"{name}.weight": (config.vocab_size, width) for name in ("embed_tokens", "shared_head.head")}
+    _add_random(folder, f"model.layers.{len(layers)}", shapes, norms_from=1)
     return folder
 
 
@@ -95,7 +133,18 @@ def _add_random(folder, prefix, shapes, norms_from=0):
     checkpoints.edit_tensors(folder / "model.safetensors", lambda tensors: tensors.update(added))
 
 
-WRITERS = {"qwen3.5-moe": write_qwen3_5_moe, "qwen3-next": write_qwen3_next}
+WRITERS = {
+    "qwen3.5-moe": write_qwen3_5_moe,
+    "qwen3-next": write_qwen3_next,
+    "glm-5.2": functools.partial(write_latent, "glm_moe_dsa", **INDEXER, **INDEX_SHARE, n_group=1, topk_group=1),
+    "deepseek-v3.2": functools.partial(
+        write_latent, "deepseek_v32", **INDEXER, rope_parameters=YARN | {"mscale": 1.0, "mscale_all_dim": 0.7}
+    ),
+    "deepseek-v3": functools.partial(write_latent, "deepseek_v3", rope_parameters=YARN, n_shared_experts=2),
+    "deepseek-v3-full-rank": functools.partial(
+        write_latent, "deepseek_v3", q_lora_rank=None, rope_interleave=False, norm_topk_prob=False
+    ),
+}
 
 
 @functools.cache

@@ -34,6 +34,12 @@ def write(folder, family, settings):
     model.save_pretrained(folder)
 
 
+def shapes(config):
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**config))
+    return {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
+
+
 @functools.cache
 def load(folder):
     return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()

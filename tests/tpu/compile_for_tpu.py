@@ -36,8 +36,10 @@ from baton_workers.config import EngineConfig, Speculation
 from baton_workers.engine.capacity import Capacity
 from baton_workers.models.batch import Batch, Phase
 from baton_workers.models.ops import DeltaInputs
+from baton_workers.models.parts import Pass
 from baton_workers.models.rope import ROPE_TABLE
 from benchmarks.shapes import SHAPES
+from tests.support.shapes import LAYERS
 
 CAPACITY = Capacity(slots=100, pages=4200, page_tokens=64, max_context=262_144, prefill_tokens=2048, spare_slots=50)
 PREFILL, DECODE, VERIFY = Bucket.prefill(32, 32), Bucket.decode(32), Bucket.decode(32, drafts=3)
@@ -76,15 +78,35 @@ def kernel_programs(config=QWEN_9B, dtypes=("bfloat16", "float32")):
             yield "verify with states, and accept", commit_saved, (*arguments, layout.counts)
 
 
-def step_programs():
+def shaped_model(config, **settings):
+    """The model, and the shapes of its memory and its weights in bfloat16."""
     with tempfile.TemporaryDirectory() as folder:
-        (Path(folder) / "config.json").write_text(json.dumps(QWEN_9B))
-        model, _, _ = EngineConfig(Path(folder), random_weights=True, speculation=Speculation("mtp", 3)).open()
+        (Path(folder) / "config.json").write_text(json.dumps(config))
+        model, _, _ = EngineConfig(Path(folder), random_weights=True, **settings).open()
     memory = jax.eval_shape(partial(empty_memory, model.schema("bfloat16"), CAPACITY, model.vocab_size, "tpu"))
-    weights = {ROPE_TABLE: NarrowRows.of(model.rope.table(CAPACITY.positions))}
-    for name, weight in model.weights().items():
-        shapes = list(weight.sources.values())
-        weights[name] = Shaped((sum(shape[0] for shape in shapes), *shapes[0][1:]), weight.dtype or "bfloat16")
+    weights = {ROPE_TABLE: NarrowRows.of(model.rope.table(CAPACITY.positions))} if model.rope else {}
+    weights |= {name: Shaped(weight.shape, weight.dtype or "bfloat16") for name, weight in model.weights().items()}
+    return model, memory, weights
+
+
+def family_programs():
+    """Forward passes with their commits. What follows them in a step is the same for every family."""
+
+    def forward(model, bucket, memory, weights, rows):
+        run = Pass(PallasOps(), weights, memory.pools, Batch.of(bucket.layout(rows), memory.table))
+        hidden = model(run, run.batch.positions)
+        for commit in run.commits:
+            commit(run.batch.layout.counts)
+        return memory, hidden
+
+    for family, config in LAYERS.items():
+        model, memory, weights = shaped_model(config, sparse_pages=256 if family == "glm-5.2" else None)
+        for bucket in (PREFILL, DECODE if family == "gla" else VERIFY):
+            yield f"{family} {bucket.phase.value}", partial(forward, model, bucket), (memory, weights, bucket.pack())
+
+
+def step_programs():
+    model, memory, weights = shaped_model(QWEN_9B, speculation=Speculation("mtp", 3))
     for bucket in (Bucket.prefill(8, 8), Bucket.decode(8), Bucket.decode(8, drafts=3)):
         yield bucket.phase.value, partial(PureSteps(model, PallasOps()).step, bucket), (memory, weights, bucket.pack())
     for kind in Kind:
@@ -107,6 +129,7 @@ def copied_pools(text):
 PROGRAMS = {
     "kernels": kernel_programs,
     "narrow-kernels": partial(kernel_programs, DEMO["text_config"], ["float32"]),
+    "families": family_programs,
     "steps": step_programs,
 }
 

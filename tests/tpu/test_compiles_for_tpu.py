@@ -40,3 +40,13 @@ def test_whole_steps():
     for reports in compile_for_each_chip("steps"):
         assert {report["name"]: report["kernels"] for report in reports} == expected
         assert not any(report["copied_pools"] for report in reports), reports
+
+
+def test_the_other_families():
+    # Verifying adds a replay to a recurrence, and experts take two grouped products. Only a prompt never goes by pages.
+    expected = {"hgrn2 prefill": 1, "hgrn2 verify": 2, "gla prefill": 1, "gla decode": 1}
+    expected |= {"35B-A3B prefill": 3, "35B-A3B verify": 4, "glm-5.2 prefill": 0, "glm-5.2 verify": 1}
+    expected |= {"deepseek-v3 prefill": 3, "deepseek-v3 verify": 3}
+    for reports in compile_for_each_chip("families"):
+        assert {report["name"]: report["kernels"] for report in reports} == expected
+        assert not any(report["copied_pools"] for report in reports), reports

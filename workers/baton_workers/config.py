@@ -56,6 +56,10 @@ class EngineConfig:
         """The model as it will run, where its weights come from, and how it will draft."""
         stored = None if self.random_weights else StoredTensors(self.folder)
         model = build_model(Settings.read(self.folder / "config.json"), stored.names if stored else None)
+        if self.sparse_pages is not None:
+            model = model.with_page_budget(self.sparse_pages)
+            if self.backend == "mlx":
+                raise SetupError("--sparse-pages cannot work on the mlx back end, which keeps no pages")
         if self.probe:
             model = probe_model(model)
         if self.max_context and self.max_context > model.max_context:

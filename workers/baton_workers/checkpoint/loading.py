@@ -12,7 +12,6 @@ from baton_workers.checkpoint.quantised import Quantised
 from baton_workers.checkpoint.tensors import Tensors
 from baton_workers.models.batch import Array
 from baton_workers.models.decoder import Model
-from baton_workers.models.mtp import MTP_PREFIX
 
 Place = Callable[[list[np.ndarray], str], Array]
 """Puts arrays on the device in a dtype, joined along their first axis."""
@@ -23,7 +22,9 @@ PlaceQuantised = Callable[[list[np.ndarray | Quantised], str], Array]
 
 def check_tensors(model: Model, tensors: Tensors) -> None:
     wanted = {name: shape for weight in model.weights().values() for name, shape in weight.sources.items()}
-    tensors.check(wanted, unused=[] if model.head else [MTP_PREFIX])
+    # DeepSeek stores copies of the embeddings and of the output matrix with its head.
+    unused = ["embed_tokens.", "shared_head.head."] if model.head else [""]
+    tensors.check(wanted, unused=[model.head_prefix + name for name in unused])
 
 
 def bytes_saved(model: Model, tensors: Tensors, dtype: str) -> int:
@@ -55,7 +56,7 @@ def load_weights(
     for name, weight in model.weights().items():
         parts = {source: tensors.read(source, shape) for source, shape in weight.sources.items()}
         # The head changes drafts, never answers, so workers with and without it exchange snapshots.
-        if not name.startswith(MTP_PREFIX):
+        if not name.startswith(model.head_prefix):
             digests |= {source: tensors.identify(source, values).hex() for source, values in parts.items()}
         if (
             place_quantised

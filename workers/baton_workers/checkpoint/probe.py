@@ -10,9 +10,11 @@ from baton_workers.checkpoint.tensors import RandomTensors, Shape
 from baton_workers.models.block import Block
 from baton_workers.models.decoder import LM_HEAD, Model
 from baton_workers.models.experts import Experts
+from baton_workers.models.latent_attention import LatentAttention
 
 _VOCAB_SIZE = 8192
 _EXPERTS = 16  # A real layer's would take gigabytes.
+_TOP_K = 64  # Just below the check's longer prompt, so that the indexer must choose.
 
 
 def probe_model(model: Model) -> Model:
@@ -30,6 +32,9 @@ def probe_model(model: Model) -> Model:
 
 def _cut_down(block: Block) -> Block:
     block = copy(block)
+    if isinstance(block.mixer, LatentAttention) and (indexer := block.mixer.indexer):
+        block.mixer = copy(block.mixer)
+        block.mixer.indexer = replace(indexer, top_k=min(indexer.top_k, _TOP_K))
     if isinstance(block.feed_forward, Experts):
         routing = block.feed_forward.routing
         group = max(-(-_EXPERTS // routing.groups), -(-routing.chosen // routing.chosen_groups), 2)

@@ -87,4 +87,5 @@ def _workspace(model: Model, config: EngineConfig, prefill_tokens: int, step_wid
     if step_width > 1:  # Every layer keeps its inputs, or its states, until the commit.
         saved = row_bytes(model.schema(config.dtype), Kind.SLOT) if config.saves_states else 0
         verify_bytes = len(model.blocks) * widest * item + saved
-    return prefill_tokens * token_bytes, logits_bytes + step_width * (token_bytes + logits_bytes + verify_bytes)
+    step_bytes = prefill_tokens * token_bytes + model.scratch_bytes
+    return step_bytes, logits_bytes + step_width * (token_bytes + logits_bytes + verify_bytes)

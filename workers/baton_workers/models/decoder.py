@@ -6,13 +6,16 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from baton_store.snapshot.schema import StateSpec
+from baton_workers.errors import SetupError
 from baton_workers.models.batch import Array
 from baton_workers.models.block import Block
+from baton_workers.models.latent_attention import LatentAttention
 from baton_workers.models.mtp import MtpHead
 from baton_workers.models.parts import Norm, Pass, Weight
 from baton_workers.models.rope import Rope
 
 LM_HEAD = "lm_head.weight"
+MAX_PAGE_BUDGET = 4096  # Twice the most that a top k of 2,048 can touch.
 
 
 @dataclass(frozen=True)
@@ -24,8 +27,11 @@ class Model:
     norm: Norm
     rope: Rope | None = None
     head: MtpHead | None = None
+    head_prefix: str = "mtp."  # Of the head's tensors, which a checkpoint may hold whether or not the head runs.
     embeddings: str = "model.embed_tokens.weight"
     settings: Mapping[str, Any] = field(default_factory=dict)  # The family's own part of `identity`.
+    scratch_bytes: int = 0  # What its operators need besides their activations.
+    page_budget: int | None = None  # As in `Pass`.
 
     def weights(self) -> dict[str, Weight]:
         tables = [self.embeddings] if self.tied else [self.embeddings, LM_HEAD]
@@ -36,6 +42,13 @@ class Model:
 
     def weight_bytes(self, dtype: str) -> int:
         return sum(weight.size_bytes(dtype) for weight in self.weights().values())
+
+    def with_page_budget(self, pages: int) -> "Model":
+        if not any(isinstance(block.mixer, LatentAttention) and block.mixer.indexer for block in self.blocks):
+            raise SetupError("--sparse-pages needs a model with sparse attention, such as GLM-5 or DeepSeek-V3.2")
+        if not 1 <= pages <= MAX_PAGE_BUDGET:
+            raise SetupError(f"--sparse-pages must be from 1 to {MAX_PAGE_BUDGET}, not {pages}")
+        return replace(self, page_budget=pages)
 
     def table_bytes(self, positions: int) -> int:
         return 4 * positions * self.rope.dims if self.rope else 0
@@ -52,13 +65,15 @@ class Model:
     def identity(self) -> dict[str, Any]:
         """The settings that change its answers but not its tensors. Stored fingerprints rest on these exact keys."""
         rope = self.rope.identity() if self.rope else {}
-        return {"norm": [self.norm.eps, float(self.norm.offset)], **rope, **self.settings}
+        approximation = {"page_budget": self.page_budget} if self.page_budget else {}
+        return {"norm": [self.norm.eps, float(self.norm.offset)], **rope, **approximation, **self.settings}
 
     def embed(self, run: Pass, ids: Array) -> Array:
         return run.ops.embed(run.weights[self.embeddings], ids)
 
     def __call__(self, run: Pass, ids: Array) -> Array:
         """Each token's hidden state, after the final norm."""
+        run = replace(run, page_budget=self.page_budget)
         x, residual = self.embed(run, ids), None
         for block in self.blocks:
             x, residual = block(run, x, residual)

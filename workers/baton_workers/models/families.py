@@ -6,11 +6,13 @@ from dataclasses import replace
 from baton_workers.checkpoint.quantised import check_quantisation
 from baton_workers.checkpoint.settings import Settings
 from baton_workers.errors import SetupError
-from baton_workers.models import fla, llama, qwen3_5
+from baton_workers.models import deepseek, fla, llama, qwen3_5
 from baton_workers.models.decoder import LM_HEAD, Model
-from baton_workers.models.mtp import MTP_PREFIX
 
 FAMILIES: dict[str, Callable[[Settings], Model]] = {
+    "deepseek_v3": deepseek.deepseek_v3,
+    "deepseek_v32": deepseek.deepseek_v32,
+    "glm_moe_dsa": deepseek.glm_moe_dsa,
     "gla": fla.gla,
     "hgrn2": fla.hgrn2,
     "llama": llama.llama,
@@ -45,6 +47,7 @@ def build_model(config: Settings, stored_names: Collection[str] | None = None) -
 
     model = FAMILIES[family](text)
     if stored_names is None:
-        return model if text.values.get("mtp_num_hidden_layers") else replace(model, head=None)
-    has_head = any(name.startswith(MTP_PREFIX) for name in stored_names)
+        has_head = any(map(text.values.get, ("mtp_num_hidden_layers", "num_nextn_predict_layers")))
+        return model if has_head else replace(model, head=None)
+    has_head = any(name.startswith(model.head_prefix) for name in stored_names)
     return replace(model, tied=model.tied and LM_HEAD not in stored_names, head=model.head if has_head else None)

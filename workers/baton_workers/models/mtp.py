@@ -5,24 +5,37 @@ that guess, it goes on to the next. It has its own paged cache.
 """
 
 from dataclasses import replace
+from typing import NamedTuple
 
 from baton_store.snapshot.schema import Kind, StateSpec
 from baton_workers.models.batch import Array
 from baton_workers.models.block import Block
 from baton_workers.models.parts import Linear, Norm, Pass, Weight
 
-MTP_PREFIX = "mtp."
 MTP_CACHE = "mtp.kv"
 MTP_HIDDEN = "mtp.hidden"  # The head's output at the last consumed token, from which drafting starts.
 
 
+class HeadNames(NamedTuple):
+    """Of the tensors around its layer."""
+
+    module: str
+    embedding_norm: str
+    hidden_norm: str
+    merge: str
+    norm: str
+
+
+_QWEN_NAMES = HeadNames("mtp", "pre_fc_norm_embedding", "pre_fc_norm_hidden", "fc", "norm")
+
+
 class MtpHead:
-    def __init__(self, block: Block, like: Norm) -> None:
+    def __init__(self, block: Block, like: Norm, names: HeadNames = _QWEN_NAMES) -> None:
         self.block = block
-        self.embedding_norm = like.named("mtp.pre_fc_norm_embedding")
-        self.hidden_norm = like.named("mtp.pre_fc_norm_hidden")
-        self.merge = Linear("mtp", 2 * like.width, {"fc": like.width})
-        self.norm = like.named("mtp.norm")
+        self.embedding_norm = like.named(f"{names.module}.{names.embedding_norm}")
+        self.hidden_norm = like.named(f"{names.module}.{names.hidden_norm}")
+        self.merge = Linear(names.module, 2 * like.width, {names.merge: like.width})
+        self.norm = like.named(f"{names.module}.{names.norm}")
 
     def weights(self) -> dict[str, Weight]:
         norms = self.embedding_norm.weights() | self.hidden_norm.weights() | self.norm.weights()

@@ -65,6 +65,17 @@ class ExpertWeights(NamedTuple):
     down: Array  # [expert × width, inner]
 
 
+class Selection(NamedTuple):
+    """What each token attends to in a sparse layer: its list of pages if it has one, else just the chosen positions."""
+
+    positions: Array  # int32 [token, top k]: in rising order, then −1.
+    pages: Array | None = None  # [token, budget]: those with a chosen position, and last the one being written.
+    lengths: Array | None = None  # [token]: the written rows of those pages; 0 if they are more than the budget.
+
+
+MOST_SCORES = 1 << 26  # The values that the indexer or latent attention may hold at a time, in any one array.
+
+
 class HeadNorms(NamedTuple):
     q: Array
     k: Array
@@ -86,11 +97,16 @@ class ModelOps(Protocol):
 
     def linear(self, x: Array, weight: Array, bias: Array | None = None) -> Array: ...
 
+    def head_linear(self, x: Array, weight: Array) -> Array:
+        """Each head of x, [token, head, in], by its own matrix, [head, out, in]."""
+
     def join(self, left: Array, right: Array) -> Array:
         """Concatenates along the last axis."""
 
     def add_norm(self, x: Array, residual: Array | None, weight: Array, eps: float) -> tuple[Array, Array]:
         """The RMS norm of x + residual, and that sum."""
+
+    def layer_norm(self, x: Array, weight: Array, bias: Array, eps: float) -> Array: ...
 
     def gated_norm(self, x: Array, gate: Array, weight: Array, eps: float) -> Array:
         """Each head's RMS norm, times SiLU(gate)."""
@@ -107,6 +123,35 @@ class ModelOps(Protocol):
 
     def attend(self, q: Array, gate: Array | None, cache: Array, batch: Batch) -> Array:
         """Causal attention over the cache, times σ(gate)."""
+
+    def rotate(self, x: Array, rope: Array, batch: Batch, adjacent: bool) -> Array:
+        """RoPE on the leading dimensions of each head. Even if pairs come `adjacent`, they leave as two halves."""
+
+    def index_top_k(
+        self, q: Array, head_weights: Array, keys: Array, cache: Array, batch: Batch, count: int
+    ) -> tuple[Array, Array]:
+        """Writes the keys to their pages. Returns `Selection.positions` and the cache.
+
+        A token scores itself and each earlier one by Σ head_weight·ReLU(q·key). Ties go to the lowest position.
+        """
+
+    def select_pages(self, positions: Array, cache: Array, batch: Batch, budget: int) -> Selection: ...
+
+    def latent_attend(
+        self,
+        q_latent: Array,
+        q_rotary: Array,
+        rows: Array,
+        cache: Array,
+        batch: Batch,
+        scale: float,
+        selection: Selection | None,
+    ) -> tuple[Array, Array]:
+        """Writes the rows to their pages, and attends to the selection, or else causally to all.
+
+        A row is a latent, which serves every head as key and as value, and then a rotary key. Returns each head's
+        mean latent, and the cache.
+        """
 
     def conv(self, x: Array, weight: Array, windows: Array, batch: Batch) -> tuple[Array, Array]:
         """Causal depthwise convolution, then SiLU. Windows advance unless the batch verifies."""

@@ -9,7 +9,7 @@ import numpy as np
 
 from baton_store.snapshot.schema import DTYPES, StateSpec
 from baton_workers.models.batch import Array, Batch, Commit, Pools
-from baton_workers.models.ops import ModelOps
+from baton_workers.models.ops import ModelOps, Selection
 
 
 class Derived(NamedTuple):
@@ -53,6 +53,8 @@ class Pass:
     pools: Pools
     batch: Batch
     commits: list[Commit] = field(default_factory=list)  # Filled while verifying.
+    selections: dict[str, Selection] = field(default_factory=dict)  # The latest for the layers of each pool.
+    page_budget: int | None = None  # If given, sparse attention decodes by whole pages, at most this many.
 
 
 class Mixer(Protocol):

@@ -10,13 +10,15 @@ from baton_workers.backends.cuda.kernels import (
     elementwise,
     experts,
     gla,
+    indexer,
+    latent,
     sampling,
 )
 from baton_workers.backends.cuda.kernels import rope as rotary
 from baton_workers.backends.cuda.kernels import table as request_table
 from baton_workers.backends.reference.ops import ReferenceOps
 from baton_workers.models.batch import Batch, Layout, Phase, Table
-from baton_workers.models.ops import DeltaInputs, GlaInputs, GlaRule, HeadNorms
+from baton_workers.models.ops import DeltaInputs, GlaInputs, GlaRule, HeadNorms, Selection
 
 
 class TritonOps(ReferenceOps):
@@ -25,6 +27,8 @@ class TritonOps(ReferenceOps):
     swiglu = staticmethod(elementwise.swiglu)
     moe = staticmethod(experts.moe)
     attend = staticmethod(attention.attend)
+    rotate = staticmethod(latent.rotate)
+    select_pages = staticmethod(indexer.select_pages)
     sample = staticmethod(sampling.sample)
     logprobs = staticmethod(sampling.logprobs)
     count_kept = staticmethod(request_table.count_kept)
@@ -33,6 +37,25 @@ class TritonOps(ReferenceOps):
         self, q: Tensor, k: Tensor, v: Tensor, norms: HeadNorms | None, rope: Tensor, cache: Tensor, batch: Batch
     ) -> tuple[Tensor, Tensor]:
         return rotary.rope_and_cache(q, k, v, norms, rope, cache, batch), cache
+
+    def index_top_k(
+        self, q: Tensor, head_weights: Tensor, keys: Tensor, cache: Tensor, batch: Batch, count: int
+    ) -> tuple[Tensor, Tensor]:
+        latent.write(keys, cache, batch)
+        return indexer.top_k(q, head_weights, cache, batch, count), cache
+
+    def latent_attend(
+        self,
+        q_latent: Tensor,
+        q_rotary: Tensor,
+        rows: Tensor,
+        cache: Tensor,
+        batch: Batch,
+        scale: float,
+        selection: Selection | None,
+    ) -> tuple[Tensor, Tensor]:
+        latent.write(rows, cache, batch)  # By a launch of its own, since a prompt's tokens read each other's rows.
+        return latent.attend(q_latent, q_rotary, cache, batch, scale, selection), cache
 
     def conv(self, x: Tensor, weight: Tensor, windows: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
         return conv.conv(x, weight, windows, batch.layout), windows

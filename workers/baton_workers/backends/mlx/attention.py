@@ -1,5 +1,6 @@
 """Attention over a cache that each request has to itself, read where it lies and only as far as it goes."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -12,10 +13,13 @@ _MOST_SCORES = 1 << 26  # At a time. MLX holds them all for head widths that its
 
 @dataclass(slots=True)
 class Cache:
-    """One layer of one request: [1, head, position, dim]. Positions past the request's last are finite, and masked."""
+    """One layer of one request. Positions past the request's last are finite, and masked."""
 
-    keys: mx.array
-    values: mx.array
+    parts: tuple[mx.array, ...]  # Each [1, head, position, dim]: keys and values, or rows that serve as both.
+
+    def write(self, rows: Sequence[mx.array], start: mx.array) -> None:
+        pairs = zip(self.parts, rows, strict=True)
+        self.parts = tuple(mx.slice_update(part, new, start, axes=(2,)) for part, new in pairs)
 
 
 class Placement:
@@ -26,7 +30,7 @@ class Placement:
         positions = _by_row(batch.positions, len(caches))
         self._starts = [row[:1] for row in positions]
         self._visible = [
-            mx.arange(cache.keys.shape[2]) <= row[:, None] for cache, row in zip(caches, positions, strict=True)
+            mx.arange(cache.parts[0].shape[2]) <= row[:, None] for cache, row in zip(caches, positions, strict=True)
         ]
 
         # Rotation is x·cosines + x[partners]·sines, with factors of 1 and 0 for the dimensions that do not rotate.
@@ -43,8 +47,7 @@ class Placement:
     def write(self, k: mx.array, v: mx.array, caches: list[Cache]) -> None:
         rows = zip(caches, self._starts, _by_head(k, len(caches)), _by_head(v, len(caches)), strict=True)
         for cache, start, keys, values in rows:
-            cache.keys = mx.slice_update(cache.keys, keys, start, axes=(2,))
-            cache.values = mx.slice_update(cache.values, values, start, axes=(2,))
+            cache.write([keys, values], start)
 
     def attend(self, q: mx.array, caches: list[Cache]) -> mx.array:
         rows = zip(_by_head(q, len(caches)), caches, self._visible, strict=True)
@@ -56,7 +59,8 @@ def _attend(q: mx.array, cache: Cache, visible: mx.array) -> mx.array:
     if tokens > 1 and heads * visible.size > _MOST_SCORES:
         halves = slice(tokens // 2), slice(tokens // 2, tokens)
         return mx.concatenate([_attend(q[:, :, half], cache, visible[half]) for half in halves], axis=2)
-    return mx.fast.scaled_dot_product_attention(q, cache.keys, cache.values, scale=dim**-0.5, mask=visible)
+    keys, values = cache.parts
+    return mx.fast.scaled_dot_product_attention(q, keys, values, scale=dim**-0.5, mask=visible)
 
 
 @partial(mx.compile, shapeless=True)

@@ -20,8 +20,7 @@ class Departure:
         """On the runner's thread."""
         (tenant,) = group.tenants
         state = group.pools | {
-            name: [array for cache in caches for array in (cache.keys, cache.values)]
-            for name, caches in tenant.caches.items()
+            name: [array for cache in caches for array in cache.parts] for name, caches in tenant.caches.items()
         }
         # NumPy's buffers have no bfloat16.
         self._state = {name: [array.view(mx.uint8) for array in arrays] for name, arrays in state.items()}

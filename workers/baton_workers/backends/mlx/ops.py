@@ -9,16 +9,29 @@ from functools import partial
 
 import mlx.core as mx
 
-from baton_workers.backends.mlx import experts, gla, sampling
+from baton_workers.backends.mlx import experts, gla, latent, sampling
 from baton_workers.backends.mlx.arrays import Matrix, QuantisedMatrix, project
 from baton_workers.backends.mlx.attention import Cache, Placement
 from baton_workers.backends.mlx.delta_rule import PlainRecurrence, Terms
 from baton_workers.models.batch import COUNT_SHIFT, NGRAM_LENGTHS, Batch, Layout, Phase, Table
-from baton_workers.models.ops import DeltaInputs, ExpertWeights, GlaInputs, GlaRule, HeadNorms, Logprobs, Routing
+from baton_workers.models.ops import (
+    DeltaInputs,
+    ExpertWeights,
+    GlaInputs,
+    GlaRule,
+    HeadNorms,
+    Logprobs,
+    Routing,
+    Selection,
+)
 
 
 class MlxOps:
     """Made anew for each step."""
+
+    rotate = staticmethod(latent.rotate)
+    index_top_k = staticmethod(latent.index_top_k)
+    latent_attend = staticmethod(latent.latent_attend)
 
     def __init__(self, recurrence: PlainRecurrence, saves_states: bool, needs: sampling.Needs) -> None:
         self.saves_states = saves_states
@@ -32,6 +45,9 @@ class MlxOps:
     def linear(self, x: mx.array, weight: Matrix, bias: mx.array | None = None) -> mx.array:
         return project(x, weight) if bias is None else project(x, weight) + bias
 
+    def head_linear(self, x: mx.array, weight: mx.array) -> mx.array:
+        return (x.swapaxes(0, 1) @ weight.swapaxes(1, 2)).swapaxes(0, 1)
+
     def join(self, left: mx.array, right: mx.array) -> mx.array:
         return mx.concatenate([left, right], axis=-1)
 
@@ -43,6 +59,9 @@ class MlxOps:
     ) -> tuple[mx.array, mx.array]:
         total = x if residual is None else x + residual
         return mx.fast.rms_norm(total, weight, eps).astype(x.dtype), total
+
+    def layer_norm(self, x: mx.array, weight: mx.array, bias: mx.array, eps: float) -> mx.array:
+        return mx.fast.layer_norm(x, weight, bias, eps).astype(x.dtype)
 
     def gated_norm(self, x: mx.array, gate: mx.array, weight: mx.array, eps: float) -> mx.array:
         return _times_silu(mx.fast.rms_norm(x, weight, eps), gate)
@@ -75,6 +94,9 @@ class MlxOps:
         assert self._placement and self._placement.batch is batch, "rope_and_cache comes first"
         out = self._placement.attend(q, cache)
         return out if gate is None else _times_sigmoid(out, gate)
+
+    def select_pages(self, positions: mx.array, cache: list[Cache], batch: Batch, budget: int) -> Selection:
+        raise NotImplementedError("there are no pages here, so `EngineConfig.open` refuses a page budget")
 
     def conv(self, x: mx.array, weight: mx.array, windows: mx.array, batch: Batch) -> tuple[mx.array, mx.array]:
         history = _history(x, windows)

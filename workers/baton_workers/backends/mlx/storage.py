@@ -62,7 +62,7 @@ class Group:
         for tenant in self.tenants:
             for caches in tenant.caches.values():
                 for cache in caches:
-                    yield from (cache.keys, cache.values)
+                    yield from cache.parts
 
     def take(self, tenants: list[Tenant]) -> "Group":
         """A copy: a view of one row would keep them all alive."""
@@ -101,8 +101,9 @@ class Storage:
             if spec.kind is Kind.PAGED:
                 shape = (0, spec.layers, *spec.shape)
                 rows = imported[spec.name][:consumed] if consumed else np.zeros(shape, np.float32)
+                rows = rows if len(spec.shape) > 1 else rows[:, :, None, None]  # One part, of one head.
                 layers = rows.transpose(1, 2, 3, 0, 4)[:, :, None]
-                caches[spec.name] = [Cache(_upload(keys, spec), _upload(values, spec)) for keys, values in layers]
+                caches[spec.name] = [Cache(tuple(_upload(part, spec) for part in parts)) for parts in layers]
             elif consumed:
                 pools[spec.name] = [_upload(layer[None], spec) for layer in swap_wire_axes(imported[spec.name], spec)]
             else:
@@ -156,7 +157,7 @@ class Storage:
                 tenant.positions = size
                 for caches in tenant.caches.values():
                     for cache in caches:
-                        cache.keys, cache.values = widen(cache.keys, size, axis=2), widen(cache.values, size, axis=2)
+                        cache.parts = tuple(widen(part, size, axis=2) for part in cache.parts)
         size = 1 + max(tenant.positions for tenant in group.tenants)
         group.table = group.table._replace(tokens=widen(group.table.tokens, size, axis=1))
 

@@ -6,9 +6,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from baton_workers.backends.reference import delta_rule, experts, gla, sampling
+from baton_workers.backends.reference import delta_rule, experts, gla, latent, sampling
 from baton_workers.models.batch import COUNT_SHIFT, MAX_TOP_LOGPROBS, NGRAM_LENGTHS, Batch, Layout, Phase, Table
-from baton_workers.models.ops import DeltaInputs, ExpertWeights, GlaInputs, GlaRule, HeadNorms, Logprobs, Routing
+from baton_workers.models.ops import (
+    DeltaInputs,
+    ExpertWeights,
+    GlaInputs,
+    GlaRule,
+    HeadNorms,
+    Logprobs,
+    Routing,
+    Selection,
+)
 
 
 class ReferenceOps:
@@ -21,6 +30,9 @@ class ReferenceOps:
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         return F.linear(x, weight, bias)
 
+    def head_linear(self, x: Tensor, weight: Tensor) -> Tensor:
+        return (x.transpose(0, 1) @ weight.mT).transpose(0, 1).contiguous()
+
     def join(self, left: Tensor, right: Tensor) -> Tensor:
         return torch.cat([left, right], dim=-1)
 
@@ -30,6 +42,9 @@ class ReferenceOps:
     def add_norm(self, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
         total = x if residual is None else x + residual
         return _norm(total, weight, eps).to(x.dtype), total
+
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+        return F.layer_norm(x.float(), weight.shape, weight, bias, eps).to(x.dtype)
 
     def gated_norm(self, x: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tensor:
         return (_norm(x, weight, eps) * F.silu(gate.float())).to(x.dtype)
@@ -71,6 +86,45 @@ class ReferenceOps:
                 0, 1
             )
         return out if gate is None else (out * gate.float().sigmoid()).to(q.dtype)
+
+    def rotate(self, x: Tensor, rope: Tensor, batch: Batch, adjacent: bool) -> Tensor:
+        return latent.rotate(x, rope, batch, adjacent)
+
+    def index_top_k(
+        self, q: Tensor, head_weights: Tensor, keys: Tensor, cache: Tensor, batch: Batch, count: int
+    ) -> tuple[Tensor, Tensor]:
+        latent.write(keys, cache, batch)
+        chosen = batch.positions.new_full((len(q), count), -1, dtype=torch.int32)
+        for slot, tokens in _rows(batch.layout):
+            pages, positions = batch.pages[slot], batch.positions[tokens]
+            chosen[tokens] = latent.top_k(q[tokens], head_weights[tokens], positions, cache, pages, count)
+        return chosen, cache
+
+    def select_pages(self, positions: Tensor, cache: Tensor, batch: Batch, budget: int) -> Selection:
+        lists, lengths = positions.new_zeros(len(positions), budget), positions.new_zeros(len(positions))
+        for token, slot in enumerate(batch.layout.token_slots.tolist()):
+            position = int(batch.positions[token])
+            pages, length = latent.page_list(positions[token], position, batch.pages[slot], cache.shape[1])
+            if len(pages) <= budget:
+                lists[token, : len(pages)], lengths[token] = pages, length
+        return Selection(positions, lists, lengths)
+
+    def latent_attend(
+        self,
+        q_latent: Tensor,
+        q_rotary: Tensor,
+        rows: Tensor,
+        cache: Tensor,
+        batch: Batch,
+        scale: float,
+        selection: Selection | None,
+    ) -> tuple[Tensor, Tensor]:
+        latent.write(rows, cache, batch)
+        q, out = self.join(q_latent, q_rotary).float() * scale, q_latent.new_zeros(q_latent.shape)
+        for slot, tokens in _rows(batch.layout):
+            own = selection and Selection(*(part if part is None else part[tokens] for part in selection))
+            out[tokens] = latent.attend(q[tokens], batch.positions[tokens], cache, batch.pages[slot], out.shape[2], own)
+        return out, cache
 
     def conv(self, x: Tensor, weight: Tensor, windows: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
         out = x.new_zeros(x.shape)

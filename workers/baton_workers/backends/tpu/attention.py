@@ -34,10 +34,19 @@ class Softmax(NamedTuple):
         column = (*shape[:-1], 1)
         return cls(jnp.full(column, _HIDDEN, jnp.float32), jnp.zeros(column), jnp.zeros(shape))
 
-    def extend(self, q: Array, keys: Array, values: Array, first: Array, position: Array, length: Array) -> "Softmax":
+    def extend(
+        self,
+        q: Array,
+        keys: Array,
+        values: Array,
+        first: Array,
+        position: Array,
+        length: Array,
+        scale: float | None = None,
+    ) -> "Softmax":
         """Keys begin at `first`, and queries are at `position`, [query, 1]. Nothing is written from `length` on."""
         options = {"precision": precision_for(q), "preferred_element_type": jnp.float32}
-        scores = lax.dot_general(q, keys, (((1,), (1,)), ((), ())), **options) * q.shape[1] ** -0.5
+        scores = lax.dot_general(q, keys, (((1,), (1,)), ((), ())), **options) * (scale or q.shape[1] ** -0.5)
         at = first + lax.broadcasted_iota(jnp.int32, scores.shape, 1)
         scores = jnp.where((at <= position) & (at < length), scores, _HIDDEN)
         # A weight of zero would not silence a NaN that an earlier owner left in the page.

@@ -41,7 +41,7 @@ def moe(
     weights: ExpertWeights,
     routing: Routing,
     layout: Layout,
-    grouped: Grouped = grouped_product,
+    grouped: Grouped,
 ) -> Array:
     logits = jnp.einsum("ti,ei->te", x.astype(jnp.float32), weights.router, precision=lax.Precision.HIGHEST)
     experts, shares = _route(logits[:, : routing.experts], weights.bias, routing)

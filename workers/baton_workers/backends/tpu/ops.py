@@ -7,15 +7,18 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from baton_workers.backends.tpu import attention, delta_rule, experts, gla, sampling, table
+from baton_workers.backends.tpu import attention, delta_rule, experts, gla, latent, sampling, table
 from baton_workers.backends.tpu.physical import put, take_rows
 from baton_workers.backends.tpu.tiles import by_tile, valid_kept
 from baton_workers.models.batch import Batch, Layout, Phase
-from baton_workers.models.ops import ExpertWeights, HeadNorms, Routing
+from baton_workers.models.ops import ExpertWeights, HeadNorms, Routing, Selection
 
 
 class XlaOps:
     attend = staticmethod(attention.attend)
+    rotate = staticmethod(latent.rotate)
+    index_top_k = staticmethod(latent.index_top_k)
+    select_pages = staticmethod(latent.select_pages)
     verify_with_states = staticmethod(delta_rule.verify_with_states)
     accept_state = staticmethod(delta_rule.accept_state)
     replay = staticmethod(delta_rule.replay)
@@ -31,6 +34,8 @@ class XlaOps:
 
     def __init__(self, saves_states: bool = False) -> None:
         self.saves_states = saves_states
+        self._grouped_product: experts.Grouped = experts.grouped_product
+        self._attend_pages: latent.AttendPages = latent.attend_pages
 
     def embed(self, table: Array, ids: Array) -> Array:
         return table[ids]
@@ -38,6 +43,9 @@ class XlaOps:
     def linear(self, x: Array, weight: Array, bias: Array | None = None) -> Array:
         out = lax.dot_general(x, weight, (((1,), (1,)), ((), ())), attention.precision_for(x))
         return out if bias is None else out + bias
+
+    def head_linear(self, x: Array, weight: Array) -> Array:
+        return jnp.einsum("thi,hoi->tho", x, weight, precision=attention.precision_for(x))
 
     def join(self, left: Array, right: Array) -> Array:
         return jnp.concatenate([left, right], axis=-1)
@@ -49,6 +57,9 @@ class XlaOps:
         total = x if residual is None else x + residual
         return _norm(total, weight, eps).astype(x.dtype), total
 
+    def layer_norm(self, x: Array, weight: Array, bias: Array, eps: float) -> Array:
+        return (_norm(x - x.mean(-1, jnp.float32, keepdims=True), weight, eps) + bias).astype(x.dtype)
+
     def gated_norm(self, x: Array, gate: Array, weight: Array, eps: float) -> Array:
         return (_norm(x, weight, eps) * jax.nn.silu(gate.astype(jnp.float32))).astype(x.dtype)
 
@@ -57,12 +68,24 @@ class XlaOps:
         return (jax.nn.silu(gate) * up).astype(gate_up.dtype)
 
     def moe(self, x: Array, shared: Array, weights: ExpertWeights, routing: Routing, layout: Layout) -> Array:
-        return experts.moe(x, shared, weights, routing, layout)
+        return experts.moe(x, shared, weights, routing, layout, self._grouped_product)
 
     def rope_and_cache(
         self, q: Array, k: Array, v: Array, norms: HeadNorms | None, rope: Array, cache: Array, batch: Batch
     ) -> tuple[Array, Array]:
         return _rope_and_cache(q, k, v, norms, rope, cache, batch)
+
+    def latent_attend(
+        self,
+        q_latent: Array,
+        q_rotary: Array,
+        rows: Array,
+        cache: Array,
+        batch: Batch,
+        scale: float,
+        selection: Selection | None,
+    ) -> tuple[Array, Array]:
+        return latent.latent_attend(q_latent, q_rotary, rows, cache, batch, scale, selection, self._attend_pages)
 
     def conv(self, x: Array, weight: Array, windows: Array, batch: Batch) -> tuple[Array, Array]:
         return _conv(x, weight, windows, batch.layout)

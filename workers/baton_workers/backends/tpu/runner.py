@@ -21,7 +21,7 @@ from baton_workers.backends.base import HOST_PREFILL_TOKENS, LOADING_SHARE, Load
 from baton_workers.backends.tpu import devices
 from baton_workers.backends.tpu.launches import PureSteps, decode_buckets, launches, prefill_buckets
 from baton_workers.backends.tpu.ops import XlaOps
-from baton_workers.backends.tpu.physical import NarrowRows
+from baton_workers.backends.tpu.physical import NarrowRows, page_columns
 from baton_workers.backends.tpu.programs import Programs
 from baton_workers.backends.tpu.storage import Storage
 from baton_workers.backends.tpu.tiles import Bucket
@@ -82,6 +82,7 @@ class JaxRunner(LoadedModel):
         super().__init__(config, devices.budget(config, device), prefill_tokens, place, progress)
         if self.model.rope:
             self.weights[ROPE_TABLE] = jax.device_put(NarrowRows.of(np.asarray(self.weights[ROPE_TABLE])), device)
+        self._allow_for_padding()
         if on_host and not config.memory_bytes:
             self._limit_pools(_HOST_POOL_BYTES)
         self.device, self.ops = device, ops
@@ -126,6 +127,13 @@ class JaxRunner(LoadedModel):
     def read_drafts(self, slot: int) -> list[int]:
         drafts = np.asarray(self._queue(partial(self.storage.drafts, slot)).result())
         return drafts[drafts >= 0].tolist()
+
+    def _allow_for_padding(self) -> None:
+        """Padded rows must fit the bytes that were planned for bare ones. But one whole context always stays."""
+        capacity, paged = self.capacity, [spec for spec in self.schema if spec.kind is Kind.PAGED]
+        if padded := sum(spec.layers * page_columns(spec) * DTYPES[spec.dtype].itemsize for spec in paged):
+            pages = max(capacity.pages * row_bytes(paged, Kind.PAGED) // padded, capacity.pages_for(capacity.positions))
+            self.capacity = replace(capacity, pages=min(capacity.pages, pages))
 
     def _limit_pools(self, size: int) -> None:
         """But never to less than one whole context."""

@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array
 
 from baton_store.snapshot.schema import WIRE_PAGE_TOKENS, Kind, Schema, StateSpec
-from baton_workers.backends.tpu.physical import LANES, fold, pool_dtype, put, take_rows
+from baton_workers.backends.tpu.physical import LANES, fold, page_columns, pool_dtype, put, take_rows
 from baton_workers.backends.tpu.programs import Programs
 from baton_workers.engine import admissions as fields
 from baton_workers.engine.capacity import Capacity
@@ -32,7 +32,7 @@ _SEED = fields.INTEGER_FIELDS.index("seed")
 def empty_memory(schema: Schema, capacity: Capacity, vocab_size: int, platform: str) -> Memory:
     slots, pools = capacity.slots + 1, {}
     for spec in schema:
-        paged = capacity.pages + 1, capacity.page_tokens, math.prod(spec.shape)
+        paged = capacity.pages + 1, capacity.page_tokens, page_columns(spec)
         shape = paged if spec.kind is Kind.PAGED else (slots + capacity.spare_slots, *spec.shape)
         # A step reads that one small pool itself, not through an operator.
         dtype = spec.dtype if spec.name == MTP_HIDDEN else pool_dtype(spec.dtype, platform)
@@ -85,7 +85,7 @@ class Storage:
             if spec.kind is Kind.PAGED:
                 layers, at = memory.pools[spec.name], integers(2, WIRE_PAGE_TOKENS)
                 rows = WIRE_PAGE_TOKENS, spec.layers, math.prod(spec.shape)
-            self._readers[spec.name] = programs.add(_read, layers, at)
+            self._readers[spec.name] = programs.add(partial(_read, rows[-1]), layers, at)
             self._writers[spec.name] = programs.add(_write, layers, at, np.zeros(rows, layers[0].dtype), donates=True)
 
     def admit(self, admission: Admission) -> None:
@@ -183,9 +183,10 @@ def _drafts(table: Table, slot: Array) -> Array:
     return jnp.where(index < table.drafts[slot], table.tokens[slot, table.known[slot] + index], -1)
 
 
-def _read(layers: list[Array], at: Array) -> Array:
-    return jnp.stack([pool[tuple(at)] for pool in layers], axis=1)
+def _read(columns: int, layers: list[Array], at: Array) -> Array:
+    return jnp.stack([pool[tuple(at)] for pool in layers], axis=1)[..., :columns]
 
 
 def _write(layers: list[Array], at: Array, rows: Array) -> list[Array]:
+    rows = jnp.pad(rows, [(0, 0)] * (rows.ndim - 1) + [(0, layers[0].shape[-1] - rows.shape[-1])])
     return [pool.at[tuple(at)].set(rows[:, layer]) for layer, pool in enumerate(layers)]

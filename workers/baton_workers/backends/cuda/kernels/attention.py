@@ -46,24 +46,35 @@ def attend(q: Tensor, gate: Tensor | None, cache: Tensor, batch: Batch) -> Tenso
     layout, (tokens, heads, dim), (_, page, _, kv_heads, _) = batch.layout, q.shape, cache.shape
     tiling = _tiling(layout, heads // kv_heads, dim, q.dtype)
     programs = kv_heads * blocks_in(heads // kv_heads, tiling.heads), len(layout.tile_rows)
-    splits = (
-        1 if layout.phase is Phase.PREFILL else min(blocks_in(2 * MULTIPROCESSORS, math.prod(programs)), _MAX_SPLITS)
-    )
-    splits = splits if q.is_cuda else min(splits, 2)  # The interpreter runs one program after another.
+    splits = splits_for(math.prod(programs), layout, q)
 
     out = q.new_empty(q.shape)
     parts = q.new_empty(tokens, heads, splits, dim, dtype=torch.float32) if splits > 1 else None
     log_sums = q.new_empty(tokens, heads, splits, dtype=torch.float32) if splits > 1 else None
-    shape = (*((0, 0) if gate is None else gate.stride()[:2]), heads, dim, block_for(dim, 16))
     _attend[(*programs, splits)](
         q, gate, cache, out, parts, log_sums, layout.slots, layout.starts, layout.counts, layout.tile_rows,
-        layout.tile_offsets, batch.positions, batch.pages, batch.pages.stride(0), *shape, kv_heads, page,
+        layout.tile_offsets, batch.positions, batch.pages, batch.pages.stride(0), *_shape(gate, out), kv_heads, page,
         tiling.tokens, tiling.heads, min(tiling.keys, page), dot_precision(q.dtype),
         num_warps=tiling.warps, num_stages=tiling.stages,
     )  # fmt: skip
-    if splits > 1:
-        _combine[tokens, heads](parts, log_sums, gate, out, splits, *shape, _MAX_SPLITS)
+    if parts is not None and log_sums is not None:
+        combine(parts, log_sums, gate, out)
     return out
+
+
+def splits_for(programs: int, layout: Layout, q: Tensor) -> int:
+    splits = 1 if layout.phase is Phase.PREFILL else min(blocks_in(2 * MULTIPROCESSORS, programs), _MAX_SPLITS)
+    return splits if q.is_cuda else min(splits, 2)  # The interpreter runs one program after another.
+
+
+def combine(parts: Tensor, log_sums: Tensor, gate: Tensor | None, out: Tensor) -> None:
+    tokens, heads, splits = log_sums.shape
+    _combine[tokens, heads](parts, log_sums, gate, out, splits, *_shape(gate, out), _MAX_SPLITS)
+
+
+def _shape(gate: Tensor | None, out: Tensor) -> tuple[int, ...]:
+    _, heads, dim = out.shape
+    return *((0, 0) if gate is None else gate.stride()[:2]), heads, dim, block_for(dim, 16)
 
 
 @triton.jit(do_not_specialize=["pages_stride"])

@@ -8,7 +8,7 @@ from baton_workers.backends.cuda.kernels.common import Pointer, block_for, block
 
 
 def add_norm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    tokens, width = x.shape
+    (tokens, width), x = x.shape, x.contiguous()
     out, total = x.new_empty(x.shape), x if residual is None else x.new_empty(x.shape)
     block = block_for(width)
     _add_norm[(tokens,)](x, residual, weight, out, total, eps, width, block, num_warps=min(max(block // 256, 1), 8))

@@ -7,13 +7,12 @@ buffers while it works on the other.
 from functools import partial
 
 import jax
-import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from baton_workers.backends.tpu.attention import QueryTiles, Softmax, packed
-from baton_workers.backends.tpu.kernels.common import Ref, call_options, largest_divisor
+from baton_workers.backends.tpu.kernels.common import PageFetcher, Ref, call_options, largest_divisor
 from baton_workers.models.batch import Batch
 
 _BLOCK_TOKENS = 256
@@ -47,10 +46,7 @@ def _attend(cache: Array, interpret: bool, tiles: QueryTiles) -> Array:
             grid=(len(tiles.q),),
             in_specs=[tile_block(tiles.q), tile_block(tiles.positions), pl.BlockSpec(memory_space=pl.ANY)],
             out_specs=tile_block(tiles.q),
-            scratch_shapes=[
-                pltpu.VMEM((2, block_pages, page_tokens, columns), cache.dtype),
-                pltpu.SemaphoreType.DMA((2,)),
-            ],
+            scratch_shapes=PageFetcher.scratch(cache, block_pages),
         ),
         name="paged_attention",
         **call_options(interpret, "parallel"),
@@ -64,18 +60,11 @@ def _kernel(
     (kv_heads, queries, dim), block_tokens = q.shape, block_pages * page_tokens
     tile = pl.program_id(0)
     length = lengths[tile]
-
-    def each_page(action: str, block: Array | int) -> None:
-        first, side = block * block_pages, block % 2
-
-        @pl.loop(0, jnp.clip(pl.cdiv(length, page_tokens) - first, 0, block_pages))
-        def _(index: Array) -> None:
-            page = cache.at[pages[tile * table_width + first + index]]
-            getattr(pltpu.make_async_copy(page, buffers.at[side, index], arrived.at[side]), action)()
+    fetcher = PageFetcher(cache, lambda index: pages[tile * table_width + index], length, buffers, arrived)
 
     def extend(block: Array, heads: list[Softmax]) -> list[Softmax]:
-        each_page("start", block + 1)
-        each_page("wait", block)
+        fetcher.start(block + 1)
+        fetcher.wait(block)
 
         def columns(head: int) -> Array:
             return buffers[block % 2, :, :, head * dim : (head + 1) * dim].reshape(block_tokens, dim).view(q.dtype)
@@ -86,7 +75,7 @@ def _kernel(
             for head, softmax in enumerate(heads)
         ]
 
-    each_page("start", 0)
+    fetcher.start(0)
     heads = lax.fori_loop(0, pl.cdiv(length, block_tokens), extend, [Softmax.start((queries, dim))] * kv_heads)
     for head, softmax in enumerate(heads):
         out[head] = softmax.result().astype(out.dtype)

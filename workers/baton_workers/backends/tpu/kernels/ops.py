@@ -2,21 +2,18 @@
 
 from jax import Array
 
-from baton_workers.backends.tpu.experts import moe
-from baton_workers.backends.tpu.kernels import attention, delta_chunked, delta_recurrent, gla
-from baton_workers.backends.tpu.kernels.experts import GroupedProduct
+from baton_workers.backends.tpu.kernels import attention, delta_chunked, delta_recurrent, experts, gla, latent
 from baton_workers.backends.tpu.ops import XlaOps
 from baton_workers.models.batch import Batch, Layout, Phase
-from baton_workers.models.ops import DeltaInputs, ExpertWeights, GlaInputs, GlaRule, Routing
+from baton_workers.models.ops import DeltaInputs, GlaInputs, GlaRule
 
 
 class PallasOps(XlaOps):
     def __init__(self, saves_states: bool = False, interpret: bool = False) -> None:
         super().__init__(saves_states)
         self._interpret = interpret
-
-    def moe(self, x: Array, shared: Array, weights: ExpertWeights, routing: Routing, layout: Layout) -> Array:
-        return moe(x, shared, weights, routing, layout, GroupedProduct(self._interpret))
+        self._grouped_product = experts.GroupedProduct(interpret)
+        self._attend_pages = latent.AttendPages(interpret)
 
     def attend(self, q: Array, gate: Array | None, cache: Array, batch: Batch) -> Array:
         return attention.attend(q, gate, cache, batch, interpret=self._interpret)
