@@ -4,35 +4,20 @@ Each row verifies four tokens and keeps three. Prints milliseconds for verifying
 """
 
 import json
-import statistics
 import sys
-import time
-from collections.abc import Callable
 
 import torch
 
 from baton_workers.backends.reference.ops import ReferenceOps
 from baton_workers.models.batch import Batch, Phase, pack_layout
 from baton_workers.models.ops import DeltaInputs
+from benchmarks.timing import DTYPES, milliseconds, ops_for
 
 _KEY_HEADS, _VALUE_HEADS, _DIM, _TOKENS = 16, 32, 128, 4
 
 
-def milliseconds(work: Callable[[], object], device: str) -> float:
-    if device == "cuda":
-        from triton.testing import do_bench_cudagraph
-
-        return round(do_bench_cudagraph(work, return_mode="median"), 4)
-    seconds = []
-    for _ in range(15):
-        started = time.perf_counter()
-        work()
-        seconds.append(time.perf_counter() - started)
-    return round(1000 * statistics.median(seconds), 2)
-
-
 def compare(ops: ReferenceOps, rows: int, device: str) -> dict[str, float]:
-    dtype = torch.bfloat16 if device == "cuda" else torch.float32
+    dtype = DTYPES[device]
     packed = pack_layout(Phase.VERIFY, range(1, rows + 1), [_TOKENS] * rows)
     batch = Batch(packed.on(torch.from_numpy(packed.buffer).to(device)), positions=None, pages=None)
     with torch.device(device):
@@ -52,13 +37,9 @@ def compare(ops: ReferenceOps, rows: int, device: str) -> dict[str, float]:
     return {"saved": milliseconds(by_saved_states, device), "replay": milliseconds(by_replay, device)}
 
 
-def main(backend: str) -> None:
-    if backend == "cuda":
-        from baton_workers.backends.cuda.ops import TritonOps
-
-        print(json.dumps({rows: compare(TritonOps(), rows, "cuda") for rows in (1, 16, 256)}))
-    else:
-        print(json.dumps({rows: compare(ReferenceOps(), rows, "cpu") for rows in (1, 16)}))
+def main(device: str) -> None:
+    sizes = (1, 16, 256) if device == "cuda" else (1, 16)
+    print(json.dumps({rows: compare(ops_for(device), rows, device) for rows in sizes}))
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ from baton_workers.config import EngineConfig, Speculation
 from benchmarks.shapes import write_config
 from tests.support.clusters import in_process
 from tests.support.engines import TRITON_BACKEND, prompt_of
+from tests.support.families import checkpoint
 from tests.support.kernels import ReferenceOps
 from tests.support.oracle import oracle_for
 
@@ -53,11 +54,19 @@ FAULTS = {
     "swiglu": lambda self, x: ReferenceOps.swiglu(self, x) * torch.nan,
     "gated_norm": lambda *arguments: 1 / 0,
 }
+# With a family that has each operator.
+FAMILY_FAULTS = {
+    "gla": ("hgrn2", lambda self, inputs, *rest: ReferenceOps.gla(self, inputs._replace(q=inputs.v), *rest)),
+    "replay_gla": ("gla", lambda self, inputs, rule, states, batch, kept: states),
+    "moe": ("deepseek-v3", lambda self, x, shared, *rest: shared),
+    "latent_attend": ("deepseek-v3", slightly_off("latent_attend")),
+    "index_top_k": ("glm-5.2", lambda self, q, *rest: ReferenceOps.index_top_k(self, -q, *rest)),
+}
 
 
-def plant(monkeypatch, name):
+def plant(monkeypatch, name, fault=None):
     monkeypatch.setattr(
-        "baton_workers.backends.cuda.runner.TritonOps", type("Faulty", (ReferenceOps,), {name: FAULTS[name]})
+        "baton_workers.backends.cuda.runner.TritonOps", type("Faulty", (ReferenceOps,), {name: fault or FAULTS[name]})
     )
 
 
@@ -67,6 +76,13 @@ class TestFaults:
     def test_a_faulty_operator_is_noticed(self, hybrid, monkeypatch, name):
         plant(monkeypatch, name)
         assert check_kernels(EngineConfig(hybrid, "cuda-sim", speculation=MTP)).kernels == "plain"
+
+    @pytest.mark.parametrize("name", FAMILY_FAULTS)
+    def test_so_is_one_of_another_family(self, monkeypatch, name):
+        family, fault = FAMILY_FAULTS[name]
+        plant(monkeypatch, name, fault)
+        verdict = check_kernels(EngineConfig(checkpoint(family)[0], "cuda-sim", speculation=Speculation("ngram", 2)))
+        assert "gave wrong" in verdict.warning
 
     def test_the_worker_says_so_and_answers_rightly(self, hybrid, monkeypatch):
         plant(monkeypatch, "attend")
