@@ -58,7 +58,7 @@ def compile_steps(folder, dtype, speculate, sparse_pages=None):
 
     for saves_states in (False, True):
         steps = Steps(model, TritonOps(saves_states), weights)
-        steps.prefill(memory, layout(Phase.PREFILL, 2, 100))
+        steps.prefill(memory, layout(Phase.PREFILL, 2, 300))
         for rows in (1, 256):
             steps.decode(memory, layout(Phase.DECODE, rows, 1))
             if speculation.drafts:
