@@ -30,6 +30,7 @@ class HandStartedRay:
         self._environment |= {
             "HOME": str(self.folder),
             "PYTHONUNBUFFERED": "1",
+            "RAY_worker_niceness": "0",
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
             "RAY_gcs_rpc_server_reconnect_timeout_s": "600",
@@ -74,7 +75,9 @@ class HandStartedRay:
         ports = "--min-worker-port=0", "--max-worker-port=0", "--dashboard-agent-listen-port=0"
         with log.open("w") as output:
             command = [*RAY, "start", *common, *ports, *flags]
-            process = subprocess.Popen(command, env=self._environment | variables, stdout=output, stderr=output)
+            process = subprocess.Popen(
+                command, env=self._environment | variables, stdout=output, stderr=output, start_new_session=True
+            )
         self._stack.callback(_kill, process)
         eventually(lambda: "Ray runtime started" in log.read_text() or process.poll() is not None, seconds=300)
         assert process.poll() is None, log.read_text()

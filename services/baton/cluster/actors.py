@@ -19,7 +19,7 @@ from baton.cluster.groups import PRIVATE_LABEL, Shape
 from baton.cluster.run_dir import note_worker
 from baton.cluster.security import Secrets
 from baton.cluster.supervisor import DRAIN_SECONDS, Sighting
-from baton.cluster.worker_calls import ask_to_drain, describe
+from baton.cluster.worker_calls import WorkerPort, describe
 from baton.telemetry import export_worker
 from baton_protos.v1.inference_pb2 import WorkerStatus
 from baton_store.access import StoreAccess
@@ -189,6 +189,8 @@ class _Started:
     actor: Watched
     placed: Any  # A call that returns once Ray has found it a node.
     shape: Shape
+    port: WorkerPort | None = None
+    answers: bool = False  # On its port, so there is no need to ask Ray whether it lives.
 
 
 class WorkerActors:
@@ -206,23 +208,30 @@ class WorkerActors:
         self._started[id].actor.poll(self._orders())
 
     def look(self, ids: Sequence[str]) -> dict[str, Sighting]:
-        orders, seen = self._orders(), {}
+        orders, seen, ports = self._orders(), {}, {}
         for id in ids:
-            self._started[id].actor.poll(orders)
-            if sighting := _without_asking(self._started[id]):
+            started = self._started[id]
+            if not started.answers:
+                started.actor.poll(orders)
+            if sighting := _without_asking(started):
                 seen[id] = sighting
-        listening = {id: address for id in ids if id not in seen and (address := self._started[id].actor.address)}
-        for id, found in zip(listening, describe(list(listening.values()), orders.store.key), strict=True):
-            seen[id] = Sighting(found.status if found else None, listening[id])
+            else:
+                ports[id] = started.port = started.port or WorkerPort(str(started.actor.address), orders.store.key)
+        for (id, port), found in zip(ports.items(), describe(ports.values()), strict=True):
+            seen[id] = Sighting(found.status if found else None, port.address)
+            self._started[id].answers = found is not None and found.status.state != "failed"
         return seen
 
     def drain(self, id: str) -> None:
-        if address := self._started[id].actor.address:
-            ask_to_drain(address, self._orders().store.key)
+        if port := self._started[id].port:
+            port.ask_to_drain()
 
     def end(self, id: str) -> None:
+        started = self._started.pop(id)
+        if started.port:
+            started.port.close()
         with suppress(ray.exceptions.RayError):
-            ray.kill(self._started.pop(id).actor.handle)
+            ray.kill(started.actor.handle)
 
 
 def _without_asking(started: _Started) -> Sighting | None:

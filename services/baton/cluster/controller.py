@@ -23,7 +23,7 @@ from baton.cluster.config import Address
 from baton.cluster.deployment import BuiltInStore, Deployment
 from baton.cluster.security import Secrets
 from baton.cluster.supervisor import Backoff, Member, Supervisor
-from baton.cluster.worker_calls import describe
+from baton.cluster.worker_calls import describe, opened
 from baton.router.router import WorkerAddress
 from baton_protos.v1.inference_pb2 import WorkerStatus
 from baton_protos.v1.worker_pb2 import WorkerDescription
@@ -128,7 +128,9 @@ class Controller:
         model, orders = self.terms(__version__)
         standard = self._memory.standard
         assert standard
-        for worker, found in zip(workers, describe([w.address for w in workers], orders.store.key), strict=True):
+        with opened((worker.address for worker in workers), orders.store.key) as ports:
+            descriptions = describe(ports)
+        for worker, found in zip(workers, descriptions, strict=True):
             if not found or found.status.state != "ready":
                 raise SetupError(f"the server cannot reach worker {worker.id} at {worker.address}")
             if found.fingerprint != standard.fingerprint and not orders.engine.mixed_weights:
@@ -177,7 +179,8 @@ class Controller:
         members = self._supervisor.members
         if not memory.standard and members and all(member.status.state == "ready" for member in members):
             least = min(members, key=lambda member: member.status.max_context)
-            found = describe([str(least.address)], secrets.cluster_key)[0]
+            with opened([str(least.address)], secrets.cluster_key) as ports:
+                [found] = describe(ports)
             memory.standard = found if found and found.status.state == "ready" else None
         enrolled = set(memory.joined)
         gone = enrolled - set(ray.util.list_named_actors()) if enrolled else set()

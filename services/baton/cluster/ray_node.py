@@ -199,6 +199,7 @@ def _private_ray(settings: Mapping[str, str], token: str | None) -> Iterator[Pat
         # Without this file in its HOME, Ray's head asks cloud metadata addresses which cloud it runs on.
         (home / "ray_bootstrap_config.yaml").write_text("{}")
         os.environ.update({**_ENVIRONMENT, **settings, "RAY_AUTH_MODE": "token" if token else "disabled"})
+        os.environ.setdefault("RAY_worker_niceness", "0")  # Or a step loop gives way to every other program.
         for name in ("RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"):
             os.environ.pop(name, None)
         if token:
