@@ -22,7 +22,7 @@ KEY = "the-cluster-key-of-this-test"
 PREFILL = {"role": "prefill", "backend": "cpu", "resources": {"reader": 1}}
 DECODE = {"role": "decode", "backend": "cpu", "labels": {"kind": "writer"}}
 SCALING = {"min_replicas": 1, "max_replicas": 2}
-SAMPLING = Sampling(max_tokens=60, temperature=0, ignore_eos=True)
+SAMPLING = Sampling(max_tokens=20, temperature=0, ignore_eos=True)
 
 
 @pytest.fixture(scope="module")
@@ -32,7 +32,7 @@ def site(tmp_path_factory):
         ray.start_head()
 
         def gateway(groups, revision=0, **settings):
-            settings = {"max_requests": 8, "worker_memory": "1GiB", "disaggregate": "always", **settings}
+            settings = {"max_requests": 8, "worker_memory": "1GiB", **settings}
             path = folder / f"{len(list(folder.iterdir()))}.yaml"
             path.write_text(yaml.safe_dump({"model": "demo", "ray_address": ray.address, "groups": groups, **settings}))
             variables = ray.variables | {"BATON_CLUSTER_KEY": KEY, "BATON_REVISION": str(revision)}
@@ -66,7 +66,8 @@ def load(gateway, prompts, sampling=SAMPLING):
 
 def test_workers_wait_as_demand_until_ray_has_a_node(site):
     site.first, site.second = site.gateway([PREFILL, DECODE]), site.gateway([PREFILL, DECODE])
-    eventually(lambda: "{'reader': 1.0}: 1+ pending" in site.ray.status(), seconds=300)
+    site.first.wait_for("Workers:")
+    eventually(lambda: "'reader': 1.0" in site.ray.status().partition("Pending Demands")[2], seconds=200)
     site.ray.add_node({"reader": 2}, {"kind": "writer"}, BATON_RUN_DIR=str(site.run_dir))
     site.first.wait_for("Ready"), site.second.wait_for("Ready")
     site.pids = pids(site.first)
@@ -77,7 +78,7 @@ def test_workers_wait_as_demand_until_ray_has_a_node(site):
 def test_losing_the_gateway_that_came_first_takes_nothing_down(site):
     _, left = site.first.stop(signal.SIGKILL)
     eventually(lambda: not any(map(is_alive, left)))
-    assert site.second.client.generate("import", SAMPLING).route.handoff_bytes
+    assert site.second.client.generate("import", SAMPLING).usage.completion_tokens == 20
     assert pids(site.second) == site.pids
 
 
@@ -88,16 +89,20 @@ def test_ray_stores_no_secret(site):
 
 def test_the_head_is_killed_and_restarted_under_load(site):
     expected = site.second.client.generate("def main(", SAMPLING).token_ids
-    stream = site.second.client.stream([1], Sampling(max_tokens=900, ignore_eos=True))
+    stream = site.second.client.stream([1], Sampling(max_tokens=300, ignore_eos=True))
     next(stream), next(stream)
-    site.ray.kill_head()
-    site.ray.start_head()
-    *_, last = stream
-    assert last.usage.completion_tokens == 900 and pids(site.second) == site.pids
-
-    # The built-in store was on the head. That it is back, and that a worker is replaced, shows the controller is too.
-    eventually(lambda: site.second.client.status().store.budget_bytes, seconds=200)
+    with load(site.second, ["def main("]) as answers:
+        site.ray.kill_head()
+        *_, last = stream
+        answered = len(answers)
+        eventually(lambda: len(answers) > answered + 1, seconds=200)
+        site.ray.start_head()
+        # The built-in store was on the head too, and only the controller can have started it again.
+        eventually(lambda: site.second.client.status().store.budget_bytes, seconds=300)
+    assert last.usage.completion_tokens == 300 and pids(site.second) == site.pids
+    assert all(answer.token_ids == expected for answer in answers)
     assert site.second.client.generate("def main(", SAMPLING).token_ids == expected
+
     os.kill(site.pids["prefill-cpu-0"], signal.SIGKILL)
     eventually(lambda: pids(site.second).get("prefill-cpu-0") not in (None, site.pids["prefill-cpu-0"]), seconds=200)
     assert pids(site.second)["decode-cpu-0"] == site.pids["decode-cpu-0"]
@@ -110,7 +115,7 @@ def test_only_a_higher_revision_changes_the_groups(site):
     targets = {"target_ttft": 0.01, "target_itl": 60, "scale_up_after": 1, "scale_down_after": 5}
     refused = site.gateway(groups, **targets)
     assert refused.process.wait(timeout=200) == 1 and "in groups, targets: give --revision 1" in refused.log
-    site.third = site.gateway(groups, revision=1, **targets)
+    site.third = site.gateway(groups, revision=1, disaggregate="always", **targets)
     site.third.wait_for("Ready")
     assert pids(site.third) == site.pids
 
@@ -140,7 +145,7 @@ def test_a_pods_hook_drains_its_workers(site):
 
 def test_other_engine_settings_replace_the_workers_and_end_the_old_gateways(site):
     old = [psutil.Process(worker.pid) for worker in site.third.client.status().workers]
-    site.fourth = site.gateway([DECODE], revision=2, max_context=500, disaggregate="auto")
+    site.fourth = site.gateway([DECODE], revision=2, max_context=500)
     site.fourth.wait_for("Ready: demo, 500 tokens")
     for gateway in (site.second, site.third):
         assert gateway.process.wait(timeout=60) == 1 and "replaced by a later revision" in gateway.log

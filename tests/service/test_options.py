@@ -1,13 +1,18 @@
 """Flags, variables and the config file."""
 
+import re
 import sys
 from pathlib import Path
 
 import pytest
+import typer
 
 from baton import cli
 from baton.cluster.config import ClusterConfig
 from baton.cluster.groups import WorkerGroup
+from baton.cluster.scaling import Targets
+from baton.gateway.config import GatewayConfig
+from baton.router.config import RouterConfig
 from baton_workers.config import Speculation
 
 STORED = Path(__file__).parent.parent / "stored" / "config-v1.yaml"
@@ -62,6 +67,72 @@ def test_a_config_file_of_version_1_still_opens(run):
     )
 
 
+def test_a_config_file_with_groups_still_opens(run):
+    config = run("serve", "--config", STORED.with_name("config-v1-groups.yaml"))
+    assert config.groups == [
+        WorkerGroup("prefill", "cuda", 1, 4, "readers", {"h100-pod": 1}, {}, 2, 16, 40 * 10**9),
+        WorkerGroup("decode", "tpu", 8, labels={"zone": "east"}),
+        WorkerGroup("colocated", "cpu", 0),
+    ]
+    assert (config.ray_address, config.revision, config.ray_metrics_port) == (("ray-head", 6379), 3, 8080)
+    assert (config.stores, config.store_replicas) == ((("store-0", 50052), ("store-1", 50052)), 2)
+    assert (config.targets, config.grace, config.sparse_pages) == (Targets(1.5, 0.03, 10, 300), 45, 32)
+    assert config.router == RouterConfig(prefix_cache=False, snapshot_every=0, worker_timeout=20, recovery_timeout=60)
+    assert (config.cluster_key, config.allow_unauthenticated) == ("three", True)
+    assert config.gateway == GatewayConfig(("qwen", "default"), ("one",), "two", None, None, "hermes", "off", 100)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_config_file_saved_on_windows(run, tmp_path, encoding):
+    (path := tmp_path / "baton.yaml").write_text(STORED.read_text(), encoding=encoding, newline="\r\n")
+    assert run("serve", "--config", path) == run("serve", "--config", STORED)
+
+
+@pytest.mark.parametrize(
+    ("text", "size"),
+    [("8GiB", 8 << 30), ("8Gi", 8 << 30), ("8 GB", 8e9), ("8g", 8e9), ("1.5 mib", 3 << 19), ("80", 80)],
+)
+def test_sizes(run, tmp_path, text, size):
+    (path := tmp_path / "baton.yaml").write_text(f"worker_memory: {text}")
+    assert run("serve", "demo", "--config", path).worker_memory == size
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "api_key:hunter2\nport: 1",
+        "api_key: hunter2 and more",
+        "cluster_key: hunter2é",
+        "cluster_key: [hunter2]",
+        "admin_key: hunter2\napi_key: hunter2",
+        "admin_key: *hunter2",
+        "admin_key: !hunter2",
+        "admin_key: &hunter2",
+        "admin_key: #hunter2",
+        'redis: "redis://:hunter2@host',
+    ],
+)
+def test_a_complaint_never_quotes_a_secret(run, tmp_path, text):
+    (path := tmp_path / "baton.yaml").write_text(text)
+    complaint = run("serve", "demo", "--config", path)
+    assert complaint.startswith("error: ") and "hunter2" not in complaint
+
+
+def test_keys_can_come_from_variables_and_stay_out_of_reprs(run, monkeypatch):
+    for name, value in {"API_KEY": "hunter1 hunter2", "CLUSTER_KEY": "hunter3", "REDIS": "redis://:hunter4@a"}.items():
+        monkeypatch.setenv(f"BATON_{name}", value)
+    config = run("serve", "demo", "--host", "192.0.2.1", "--tensor-parallel", 1)
+    assert (config.gateway.api_keys, config.cluster_key) == (("hunter1", "hunter2"), "hunter3")
+    assert "hunter" not in repr(config)
+
+
+def test_the_docs_name_every_flag():
+    docs = "".join((STORED.parents[2] / "docs" / name).read_text() for name in ("cli.md", "store.md"))
+    commands = typer.main.get_command(cli.app).commands.values()
+    flags = {name for command in commands for flag in command.params for name in flag.opts if name.startswith("--")}
+    assert {flag for flag in flags if not re.search(rf"{flag}(?![\w-])", docs)} == set()
+
+
 def test_flags_come_before_variables_and_variables_before_the_file(run, monkeypatch):
     for name, value in {
         "CONFIG": str(STORED),
@@ -90,6 +161,20 @@ def test_flags_come_before_variables_and_variables_before_the_file(run, monkeypa
         ("port: [1]", "port must be a single value"),
         ("port: many", "line 1: port: "),
         ("decode: {cpu: 2}", "a list such as"),
+        ("port: 1\nstore_memory: 8 gigs", "line 2: store_memory must be a size"),
+        ("decode:\n- cpu\n- gpu", "line 3: there is no back end 'gpu'"),
+        ("Max-Context: 1", "did you mean max_context?"),
+        (
+            "groups:\n- role: decode\n  backend: cpu\n  replica: 2",
+            "line 4: there is no setting 'replica'; did you mean",
+        ),
+        ("groups: [{role: decode}]", "needs a role and a backend"),
+        ("groups: [{role: decode, backend: cpu, replicas: 0}]", "every group has 0 replicas"),
+        ("groups: [{role: decode, backend: cpu, min_replicas: 3, max_replicas: 2}]", "from its minimum to 64"),
+        ("groups: [{role: decode, backend: cpu, resources: {pod: 1}}]", "needs --ray-address"),
+        ("groups: [{role: decode, backend: cpu, resources: {pod: 1.5}}]", "or a whole number"),
+        ("groups: [{role: decode, backend: cpu, name: a}, {role: decode, backend: mlx, name: a}]", "named a"),
+        ("groups: [{role: decode, backend: cpu}]\ndecode: cpu", "line 2: give decode or groups"),
         ("version: 2", "this release reads version 1"),
         ("- port", "lines of `setting: value`"),
         ("port: 1\n  host: a: b", "line 2: not valid YAML"),
@@ -114,6 +199,18 @@ def test_a_bad_config_file(run, tmp_path, text, complaint):
         ("serve demo --cluster-address 0.0.0.0:6379", "must be HOST:PORT"),
         ("serve demo --allow-mixed-weights", "needs --cluster-address"),
         ("serve demo --worker-memory lots", "a size such as"),
+        ("serve demo --decode cpu:4-2", "from its minimum to 64"),
+        ("serve demo --tensor-parallel 2", "not built yet"),
+        ("serve demo --host 192.0.2.1", "give --api-key, or --allow-unauthenticated"),
+        ("serve demo --host :: --admin-key a", "give --api-key, or --allow-unauthenticated"),
+        ("serve demo --store a:1 --redis redis://b", "--redis is for the built-in store"),
+        ("serve demo --store a:1 --store-replicas 2", "at least as many --store shards"),
+        ("serve demo --store-disk folder", "go together"),
+        ("serve demo --ray-address ray://head:10001", "not a URL"),
+        ("serve demo --revision 2", "needs --ray-address"),
+        ("serve demo --grace nan", "--grace"),
+        ("drain", "either WORKER_ID or --local"),
+        ("drain --local", "needs --run-dir"),
         ("generate hi --model demo --server a:1", "not both"),
         ("generate hi --dtype float32", "--dtype goes with --model"),
         ("generate hi --model demo --temperature nan", "temperature must be from 0 to 100"),

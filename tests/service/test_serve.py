@@ -14,15 +14,17 @@ import psutil
 import pytest
 import transformers
 
-from baton import Sampling
+from baton import Client, Sampling
 from benchmarks.shapes import write_config
 from tests.support.clusters import BATON, Served, baton, is_alive
 from tests.support.engines import prompt_of
 from tests.support.oracle import Oracle, oracle_for
+from tests.support.ports import listening_ports, strangers_get
 from tests.support.programs import RedisServer, eventually, free_port, require
 
 CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PAIR = "--prefill", "cpu", "--decode", "cpu"
+API_KEY, ADMIN_KEY, CLUSTER_KEY = "secret-for-clients", "secret-for-admins", "secret-for-workers"
 
 
 @pytest.fixture(scope="module")
@@ -39,11 +41,18 @@ def served(hybrid, tmp_path_factory):
             redis.url,
             "--speculate=mtp:2",
             "--max-context=1000",
+            "--disaggregate=always",
+            "--grace=300",
+            f"--cluster-key={CLUSTER_KEY}",
+            *("--admin-key", ADMIN_KEY),
+            BATON_API_KEY=API_KEY,
             HOME=str(home),
         ) as served,
+        Client(served.address, api_key=API_KEY) as client,
     ):
         served.wait_for("Ready")
-        served.home = home
+        served.client.close()
+        served.client, served.home = client, home
         yield served
 
 
@@ -55,30 +64,47 @@ def test_qwen3_5_matches_transformers_through_the_whole_service(hybrid, served):
 
 
 def test_status(served):
-    status = json.loads(baton("status", "--json", "--server", served.address).stdout)
+    status = json.loads(baton("status", "--json", "--server", served.address, "--api-key", API_KEY).stdout)
     summary = [(w["id"], w["role"], w["backend"], w["state"], w["active_requests"]) for w in status["workers"]]
     assert summary == [
         (id, id.split("-")[0], "cpu", "ready", 0) for id in ("prefill-cpu-0", "decode-cpu-0", "decode-cpu-1")
     ]
     assert all(psutil.Process(worker["pid"]).cmdline()[0].startswith("ray::") for worker in status["workers"])
     assert (status["max_context"], status["store"]["catalog"]) == (1000, "redis")
-    assert "decode-cpu-1" in baton("status", BATON_SERVER=served.address, COLUMNS="100").stdout
+    assert "decode-cpu-1" in baton("status", BATON_SERVER=served.address, BATON_ADMIN_KEY=ADMIN_KEY).stdout
 
 
-def test_the_dashboard_names_the_actors(served):
+def dashboard(served, path):
     url, token_path = re.search(
         r"Ray dashboard: (http://127\.0\.0\.1:\d+) \(its token is in (.+)\)", served.log
     ).groups()
     with open(token_path) as token:
-        request = urllib.request.Request(f"{url}/api/v0/actors", headers={"Authorization": f"Bearer {token.read()}"})
-    actors = json.load(urllib.request.urlopen(request))["data"]["result"]["result"]
-    assert {actor["name"] for actor in actors} == {
-        "controller",
-        "state-store",
-        "prefill-cpu-0",
-        "decode-cpu-0",
-        "decode-cpu-1",
-    }
+        request = urllib.request.Request(url + path, headers={"Authorization": f"Bearer {token.read()}"})
+    return urllib.request.urlopen(request).read().decode()
+
+
+def test_the_dashboard_names_the_actors_and_shows_their_logs(served):
+    actors = json.loads(dashboard(served, "/api/v0/actors"))["data"]["result"]["result"]
+    ids = {actor["name"]: actor["actor_id"] for actor in actors}
+    assert ids.keys() == {"controller", "state-store", "prefill-cpu-0", "decode-cpu-0", "decode-cpu-1"}
+    assert "decode-cpu-1 listens on" in dashboard(
+        served, f"/api/v0/logs/file?actor_id={ids['decode-cpu-1']}&suffix=err"
+    )
+
+
+def test_no_secret_shows_in_the_dashboard_the_log_or_the_status(served):
+    states = [f"/api/v0/{kind}?detail=1" for kind in ("actors", "jobs", "tasks", "workers", "runtime_envs")]
+    shown = "".join(dashboard(served, path) for path in ("/api/jobs/", "/nodes?view=summary", *states))
+    assert "baton serve" in shown
+    assert "secret-for" not in shown + served.log + str(served.client.status())
+
+
+def test_every_port_refuses_a_caller_with_no_key(served):
+    ports = listening_ports(served.process.pid)
+    assert len(ports) > 12 and {host for host, _ in ports} == {"127.0.0.1"}
+    answers = {f"{owner}, port {port}": strangers_get(port) for (_, port), owner in ports.items()}
+    print(answers)
+    assert {name: answer for name, answer in answers.items() if answer != "refused"} == {}
 
 
 def test_only_workers_load_an_array_framework(served):
@@ -88,7 +114,7 @@ def test_only_workers_load_an_array_framework(served):
 
 
 def test_generate_and_chat(served):
-    flags = "--server", served.address, "--temperature", 0, "--max-tokens", 9
+    flags = "--server", served.address, "--api-key", API_KEY, "--temperature", 0, "--max-tokens", 9
     settings = Sampling(max_tokens=9, temperature=0)
     first = served.client.generate(turns := [{"role": "user", "content": "héllo"}], settings).text
     turns += [{"role": "assistant", "content": first}, {"role": "user", "content": "more"}]
@@ -97,7 +123,7 @@ def test_generate_and_chat(served):
     result = baton("generate", "-", *flags, stdin="héllo")
     assert result.stdout == first + "\n"
     for part in (
-        "prefill-cpu-0 → state store → decode-cpu-0",
+        "prefill-cpu-0 → state store → decode-cpu-",
         "delta.recurrent 18.4 kB",
         "first token after",
         "tokens/s",
@@ -106,16 +132,54 @@ def test_generate_and_chat(served):
     assert baton("chat", *flags, stdin="héllo\nmore\n/clear\nhéllo\n").stdout == f"{first}\n{second}\n{first}\n"
 
 
-def test_a_stream_survives_a_killed_worker_and_sigterm_leaves_nothing(served):
-    """The last use of the shared server."""
-    stream = served.client.stream([1], Sampling(max_tokens=999, ignore_eos=True))
-    next(stream), next(stream)
-    os.kill(served.client.status().workers[1].pid, signal.SIGKILL)
-    *_, last = stream
-    assert (last.usage.completion_tokens, last.route.decode_workers) == (999, ["decode-cpu-0", "decode-cpu-1"])
-    assert served.client.generate([1], Sampling(max_tokens=3, ignore_eos=True)).route.decode_workers == ["decode-cpu-1"]
+def workers_of(served):
+    return {worker.id: worker for worker in served.client.status().workers}
 
-    assert served.stop(signal.SIGTERM) == (0, [])
+
+def started_stream(served, tokens):
+    """And the worker that decodes it."""
+    stream = served.client.stream([1], Sampling(max_tokens=tokens, ignore_eos=True))
+    next(stream), next(stream)
+    return stream, next(w for w in workers_of(served).values() if w.role == "decode" and w.active_requests)
+
+
+def wait_for_replacement(served, worker):
+    eventually(lambda: (new := workers_of(served)[worker.id]).state == "ready" and new.pid != worker.pid, seconds=300)
+
+
+def test_a_killed_worker_and_store_come_back_and_the_stream_goes_on(served):
+    stream, worker = started_stream(served, 300)
+    [store] = [p for p in psutil.Process(served.process.pid).children(recursive=True) if "StateStore" in p.name()]
+    os.kill(worker.pid, signal.SIGKILL)
+    *_, last = stream
+    assert (last.usage.completion_tokens, len(set(last.route.decode_workers))) == (300, 2)
+
+    store.kill()
+    wait_for_replacement(served, worker)
+    eventually(lambda: served.client.status().store.budget_bytes, seconds=200)
+    assert served.client.generate(prompt_of(70, seed=5), Sampling(max_tokens=3, ignore_eos=True)).route.handoff_bytes
+
+
+def test_sigterm_drains_a_worker_and_so_does_baton_drain(served):
+    stream, worker = started_stream(served, 400)
+    os.kill(worker.pid, signal.SIGTERM)
+    *_, last = stream
+    assert (last.usage.completion_tokens, len(set(last.route.decode_workers))) == (400, 2)
+    wait_for_replacement(served, worker)
+
+    command = "drain", worker.id, "--server", served.address, "--admin-key"
+    assert "admin key" in one_line(baton(*command, API_KEY))
+    assert baton(*command, ADMIN_KEY).returncode == 0 and workers_of(served)[worker.id].state == "drained"
+
+
+def test_sigterm_lets_streams_finish_and_leaves_nothing(served):
+    """The last use of the shared server."""
+    started = psutil.Process(served.process.pid).children(recursive=True)
+    stream, _ = started_stream(served, 200)
+    served.process.terminate()
+    *_, last = stream
+    assert last.usage.completion_tokens == 200
+    assert served.process.wait(timeout=120) == 0 and not any(map(is_alive, started))
     assert "Traceback" not in served.log
     assert not list(served.home.glob("*ray*")) and not (served.home / ".ray").exists()
 

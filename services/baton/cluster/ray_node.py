@@ -106,6 +106,11 @@ def idle_node(
     """Only a Ray node's own processes can call actors. This one runs none, and does not end with the head."""
     flags = {"num-cpus": 0, "num-gpus": 0, "resources": '{"TPU": 0}', "metrics-export-port": metrics_port}
     with _member_node(head, host or _route_to(head, 0), token, allow_unauthenticated, flags, logs=False) as node:
+        from ray._private.worker import global_worker
+
+        # This thread prints Ray's notices about other nodes, and takes a whole core for as long as the head is away.
+        global_worker.threads_stopped.set()
+        global_worker.gcs_error_subscriber.close()  # type: ignore[attr-defined]
         yield node
 
 
