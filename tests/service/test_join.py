@@ -1,8 +1,10 @@
 """A second machine joins a cluster. Each machine is a network namespace, and the two can reach only each other."""
 
 import json
+import os
 import re
 import shutil
+import signal
 import subprocess
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -57,9 +59,10 @@ def cluster(machines, *flags):
                 "join", HEAD, "--token-file", token, *more, within=other, **variables
             ),
             ask=lambda: baton(*QUESTION, within=head),
-            workers=lambda: [
-                worker["id"] for worker in json.loads(baton("status", "--json", within=head).stdout)["workers"]
-            ],
+            workers=lambda: {
+                worker["id"]: worker["pid"]
+                for worker in json.loads(baton("status", "--json", within=head).stdout)["workers"]
+            },
         )
 
 
@@ -86,8 +89,12 @@ def test_a_machine_joins_decodes_and_leaves(machines):
             member.wait_for("Ready: decode-cpu-0")
             answer = eventually(lambda: (result := head.ask()).returncode == 0 and result)
             assert "prefill-cpu-0 → state store → decode-cpu-0" in answer.stderr
-            assert member.stop() == (0, [])
-        eventually(lambda: head.workers() == ["prefill-cpu-0"], seconds=60)
+
+            os.kill(killed := head.workers()["decode-cpu-0"], signal.SIGKILL)
+            eventually(lambda: head.workers().get("decode-cpu-0") not in (None, 0, killed), seconds=300)
+            assert eventually(lambda: head.ask().stdout) == answer.stdout
+            assert member.stop() == (0, []) and "Draining" in member.log
+        eventually(lambda: list(head.workers()) == ["prefill-cpu-0"], seconds=60)
 
         with head.join("--colocated", "cpu") as member:
             member.wait_for("Ready: colocated-cpu-0")
@@ -109,7 +116,7 @@ def test_mismatches_are_refused(machines, other_weights, tmp_path):
         older_ray = "import sys\nif 'start' in sys.orig_argv: import ray; ray.__version__ = '2.0.0'"
         assert "Ray: 2.0.0" in refusal(head.join(**pretending(older_ray)))
         assert "token" in refusal(head.join("--token-file", tmp_path / "token"))
-        assert head.workers() == ["colocated-cpu-0"]
+        assert list(head.workers()) == ["colocated-cpu-0"]
 
 
 @pytest.mark.slow
@@ -120,7 +127,15 @@ def test_the_operator_may_allow_other_weights_of_the_same_shape(machines, other_
             eventually(lambda: "state store → decode-cpu-1" in head.ask().stderr, seconds=200)
 
 
-def test_what_joining_needs():
+@pytest.mark.slow
+def test_ray_does_not_go_beyond_loopback_without_a_token(machines):
+    result = baton("serve", "demo", "--cluster-address", HEAD, within=machines[0], RAY_AUTH_MODE="disabled")
+    assert result.returncode == 1 and "turn on its token authentication" in result.stderr
+
+
+def test_what_joining_needs(tmp_path):
     address = f"127.0.0.1:{free_port()}"
+    (token := tmp_path / "token").write_bytes(b"\xef\xbb\xbfsaved-on-windows\r\n")
+    assert "must hold Ray's token" in baton("join", address, "--token-file", Path(__file__)).stderr
     assert "--token-file" in baton("join", address).stderr
-    assert f"cannot reach {address}" in baton("join", address, "--token-file", Path(__file__)).stderr
+    assert f"cannot reach {address}" in baton("join", address, "--token-file", token).stderr

@@ -43,6 +43,7 @@ def served(hybrid, tmp_path_factory):
             "--max-context=1000",
             "--disaggregate=always",
             "--grace=300",
+            *("--store-disk", tmp_path_factory.mktemp("disk"), "--store-disk-size=64MiB"),
             f"--cluster-key={CLUSTER_KEY}",
             *("--admin-key", ADMIN_KEY),
             BATON_API_KEY=API_KEY,
@@ -71,6 +72,7 @@ def test_status(served):
     ]
     assert all(psutil.Process(worker["pid"]).cmdline()[0].startswith("ray::") for worker in status["workers"])
     assert (status["max_context"], status["store"]["catalog"]) == (1000, "redis")
+    assert status["store"]["disk_budget_bytes"] == 64 << 20
     assert "decode-cpu-1" in baton("status", BATON_SERVER=served.address, BATON_ADMIN_KEY=ADMIN_KEY).stdout
 
 
@@ -103,7 +105,6 @@ def test_every_port_refuses_a_caller_with_no_key(served):
     ports = listening_ports(served.process.pid)
     assert len(ports) > 12 and {host for host, _ in ports} == {"127.0.0.1"}
     answers = {f"{owner}, port {port}": strangers_get(port) for (_, port), owner in ports.items()}
-    print(answers)
     assert {name: answer for name, answer in answers.items() if answer != "refused"} == {}
 
 
@@ -318,6 +319,13 @@ def test_a_refused_download(tmp_path, status):
 
 def test_no_server():
     assert "the server at 127.0.0.1" in one_line(baton("status", "--server", f"127.0.0.1:{free_port()}"))
+
+
+@pytest.mark.slow
+def test_a_worker_that_cannot_load_ends_serve_with_its_error():
+    with Served("demo", "--worker-memory=1MB", "--no-dashboard") as served:
+        assert served.process.wait(timeout=400) == 1
+        assert re.search("error: worker colocated-cpu-0 could not start: .*memory", served.log), served.log
 
 
 @pytest.mark.slow

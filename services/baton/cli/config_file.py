@@ -5,6 +5,7 @@ Values stay text, to be parsed as the flag's would be: YAML alone would read `of
 
 import difflib
 import math
+import re
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -21,6 +22,7 @@ from baton_workers.errors import SetupError
 VERSION = "1"
 MAX_BYTES = 64 << 10
 
+_KEYS = ("api_key", "admin_key", "cluster_key")  # Taking one of these for unset would leave a port open.
 _GROUP_COUNTS = {
     **dict.fromkeys(("replicas", "min_replicas", "max_replicas"), (0, MAX_WORKERS)),
     "workers_per_device": (1, MAX_WORKERS),
@@ -66,6 +68,8 @@ def _settings(entries: Sequence[tuple[yaml.Node, yaml.Node]], keys: Collection[s
             raise _LineError(name, f"there is no setting {key.partition(':')[0][:80]!r}{hint}")
         if key in nodes:
             raise _LineError(name, f"{key} is set twice")
+        if key in _KEYS and node.tag.endswith(":null") and not node.value:
+            raise _LineError(name, f"{key} is empty; a key that starts with # or & needs quotes")
         nodes[key] = node
     return {key: node for key, node in nodes.items() if not node.tag.endswith(":null")}
 
@@ -174,7 +178,8 @@ def _entries(path: Path) -> list[tuple[yaml.Node, yaml.Node]]:
     except yaml.MarkedYAMLError as error:
         # Not the error's own text, which quotes the line: that may hold Redis's password.
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise SetupError(f"{path}{line}: not valid YAML: {error.problem}") from None
+        problem = re.sub(r"(alias|handle|anchor) '.*'", r"\1; if that is a value, quote it", error.problem or "")
+        raise SetupError(f"{path}{line}: not valid YAML: {problem}") from None
     except yaml.YAMLError:
         raise SetupError(f"{path} is not text in UTF-8 or UTF-16") from None
     except RecursionError:

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Annotated
 
+import grpc
 import typer
 
 from baton.cli.options import (
@@ -23,6 +24,7 @@ from baton.cluster.run_dir import noted_workers
 from baton.cluster.security import check_cluster_key
 from baton.cluster.supervisor import DRAIN_SECONDS
 from baton.cluster.worker_calls import drain_all
+from baton.errors import BatonError
 from baton_workers.errors import SetupError
 
 
@@ -42,7 +44,14 @@ def drain(
         raise SetupError("give either WORKER_ID or --local")
     if worker_id:
         with connect(server, admin_key, tls, tls_ca) as client:
-            client.drain(worker_id, timeout=timeout)
+            try:
+                client.drain(worker_id, timeout=timeout)
+            except BatonError as error:
+                if error.code is grpc.StatusCode.DEADLINE_EXCEEDED:
+                    raise SetupError(
+                        f"after {timeout} s, {worker_id} still has requests; it goes on draining"
+                    ) from None
+                raise
         say(f"{worker_id} is drained")
         return
     if not run_dir:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from baton.cluster.config import Address, ClusterConfig, choose_dtype, default_groups
+from baton.cluster.config import Address, ClusterConfig, Dtype, choose_dtype, default_groups
 from baton.cluster.deployment import BuiltInStore, Deployment, Identity
 from baton.cluster.front import Front, listen, running_front
 from baton.cluster.groups import check_devices, plan_pools
@@ -148,7 +148,7 @@ def _plan(
     disk = DiskConfig(config.store_disk.absolute(), config.store_disk_size or 0) if config.store_disk else None
     built_in = BuiltInStore(config.store_memory, disk, _head_name(config, node))
     return Deployment(
-        Identity.of(config, secrets),
+        Identity.of(replace(config, dtype=Dtype(dtype)), secrets),
         config.model,
         str(engine.folder) if local or is_folder else config.model,
         replace(engine, dtype=dtype),
