@@ -5,7 +5,6 @@ import os
 import re
 import shutil
 import signal
-import subprocess
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from types import SimpleNamespace
@@ -15,35 +14,20 @@ import pytest
 from baton_workers.checkpoint.locate import DEMO_FOLDER
 from tests.support import checkpoints
 from tests.support.clusters import Running, baton
-from tests.support.programs import eventually, free_port, require
+from tests.support.namespaces import connect, namespace, require_namespaces
+from tests.support.programs import eventually, free_port
 
 HEAD = "192.0.2.1:6379"
 QUESTION = "generate", "def parse_arguments(", "--temperature", 0.8, "--seed", 1, "--max-tokens", 30
 
 
-@contextmanager
-def namespace(*command):
-    """Gives the command that runs a program inside it."""
-    with subprocess.Popen(
-        [*command, "sh", "-c", "echo; exec cat"], stdin=subprocess.PIPE, stdout=subprocess.PIPE
-    ) as holder:
-        assert holder.stdout.readline(), "this test needs unprivileged user namespaces"
-        yield ["nsenter", "--preserve-credentials", "--user", "--net", "--target", str(holder.pid)]
-
-
 @pytest.fixture(scope="module")
 def machines():
-    for program, package in (("unshare", "util-linux"), ("nsenter", "util-linux"), ("ip", "iproute2")):
-        require(program, f"on Linux, `apt-get install {package}`")
+    require_namespaces()
     with ExitStack() as stack:
         first = stack.enter_context(namespace("unshare", "-rn"))
         second = stack.enter_context(namespace(*first, "unshare", "-n"))
-        subprocess.run(
-            [*first, "ip", "link", "add", "wire", "type", "veth", "peer", "wire", "netns", second[-1]], check=True
-        )
-        for number, machine in enumerate((first, second), 1):
-            script = f"ip link set lo up && ip address add 192.0.2.{number}/24 dev wire && ip link set wire up"
-            subprocess.run([*machine, "sh", "-c", script], check=True)
+        connect(first, second, "192.0.2.1", "192.0.2.2")
         yield first, second
 
 

@@ -126,6 +126,10 @@ def test_keys_can_come_from_variables_and_stay_out_of_reprs(run, monkeypatch):
     assert "hunter" not in repr(config)
 
 
+def test_shared_memory_can_be_turned_off(run):
+    assert run("serve", "demo").shared_memory and not run("serve", "demo", "--no-shared-memory").shared_memory
+
+
 def test_the_docs_name_every_flag():
     docs = "".join((STORED.parents[2] / "docs" / name).read_text() for name in ("cli.md", "store.md"))
     commands = typer.main.get_command(cli.app).commands.values()

@@ -1,5 +1,6 @@
 """The autoscaling policy, and how groups are placed."""
 
+import itertools
 import math
 import random
 
@@ -62,7 +63,7 @@ def sizes(demands, least=1, most=8):
 
 
 def changes(history):
-    return [(now, size) for now, (before, size) in enumerate(zip(history, history[1:], strict=False)) if size != before]
+    return [(now, size) for now, (before, size) in enumerate(itertools.pairwise(history)) if size != before]
 
 
 def test_a_spike_changes_nothing():

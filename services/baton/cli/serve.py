@@ -121,6 +121,7 @@ def serve(
     store_disk: Annotated[Path | None, option("store-disk", "Give it a disk tier here.", metavar="FOLDER")] = None,
     store_disk_size: Annotated[str | None, option("store-disk-size", "Of that tier.", metavar="SIZE")] = None,
     redis: Annotated[str | None, option("redis", "Keep its catalog in Redis.", metavar="URL")] = None,
+    no_shared_memory: Annotated[bool, option("no-shared-memory", "Use gRPC even to a store on the same host.")] = False,
     # Autoscaling
     target_ttft: Annotated[float, _seconds("target-ttft", "That prompts may wait to be read.")] = Targets.ttft,
     target_itl: Annotated[float, _seconds("target-itl", "That a decode step may take.")] = Targets.itl,
@@ -187,6 +188,7 @@ def serve(
         store_disk=store_disk,
         store_disk_size=parse_bytes("--store-disk-size", store_disk_size),
         redis=redis,
+        shared_memory=not no_shared_memory,
         targets=Targets(target_ttft, target_itl, scale_up_after, scale_down_after),
         ray_address=parse_ray_address(ray_address) if ray_address else None,
         revision=revision,

@@ -82,6 +82,7 @@ class ClusterConfig:
     store_replicas: int = 1
     store_disk: Path | None = None
     store_disk_size: int | None = None
+    shared_memory: bool = True
     ray_address: Address | None = None
     token_file: Path | None = None
     ray_metrics_port: int | None = None

@@ -149,7 +149,7 @@ class Controller:
         shards = (str(built_in),) if built_in else deployment.store
         if not self._secrets or isinstance(shards, BuiltInStore):
             return None
-        return StoreAccess(shards, deployment.store_replicas, self._secrets.cluster_key)
+        return StoreAccess(shards, deployment.store_replicas, self._secrets.cluster_key, deployment.shared_memory)
 
     def _orders(self) -> Orders:
         deployment, standard, access = self._memory.deployment, self._memory.standard, self._access()

@@ -20,10 +20,15 @@ from baton_workers.errors import SetupError
 # The workers and the built-in store are made for these settings, so a change replaces them all.
 _FIXED = (
     *("model", "dtype", "random_weights", "speculation", "max_context", "sparse_pages", "mixed_weights"),
-    *("stores", "store_replicas", "store_memory", "store_disk", "store_disk_size"),
+    *("stores", "store_replicas", "store_memory", "store_disk", "store_disk_size", "shared_memory"),
 )
 _LIVE = ("groups", "max_requests", "worker_memory", "targets")
-_FLAGS = {"speculation": "speculate", "mixed_weights": "allow_mixed_weights", "stores": "store"}
+_FLAGS = {
+    "shared_memory": "no_shared_memory",
+    "speculation": "speculate",
+    "mixed_weights": "allow_mixed_weights",
+    "stores": "store",
+}
 
 
 class Identity(NamedTuple):
@@ -85,4 +90,5 @@ class Deployment:
     targets: Targets
     store: tuple[str, ...] | BuiltInStore
     store_replicas: int
+    shared_memory: bool  # Whether a store's clients on its host may use it.
     home: Path | None  # The user's, where Ray's processes were given a temporary one.

@@ -156,6 +156,7 @@ def _plan(
         config.targets,
         tuple(map(str, config.stores)) or built_in,
         config.store_replicas,
+        config.shared_memory,
         Path.home() if local else None,
     )
 
