@@ -167,6 +167,9 @@ def test_flags_come_before_variables_and_variables_before_the_file(run, monkeypa
         ("decode: {cpu: 2}", "a list such as"),
         ("port: 1\nstore_memory: 8 gigs", "line 2: store_memory must be a size"),
         ("decode:\n- cpu\n- gpu", "line 3: there is no back end 'gpu'"),
+        ("decode:\n\t- cpu", "plain spaces"),
+        ("port:\xa01\nhost: a", "plain spaces"),
+        ("store: [a:1, b]", "line 1: store must be HOST:PORT"),
         ("Max-Context: 1", "did you mean max_context?"),
         (
             "groups:\n- role: decode\n  backend: cpu\n  replica: 2",

@@ -14,7 +14,7 @@ from typing import Any
 import typer
 import yaml
 
-from baton.cluster.config import parse_bytes
+from baton.cluster.config import Address, parse_bytes
 from baton.cluster.groups import MAX_REQUESTS, MAX_WORKERS, WorkerGroup, merge_groups
 from baton.router.policy import Role
 from baton_workers.errors import SetupError
@@ -89,6 +89,8 @@ def _flag_value(flag: Any, node: yaml.Node, context: typer.Context) -> str | lis
         with _blaming(item):
             if flag.metavar == "SIZE":
                 parse_bytes(flag.name, text)
+            elif flag.metavar == "HOST:PORT":
+                Address.parse(flag.name, text)
             elif flag.name in list(Role):
                 WorkerGroup.parse(Role(flag.name), text)
     value = texts if flag.multiple else texts[0]
@@ -179,6 +181,8 @@ def _entries(path: Path) -> list[tuple[yaml.Node, yaml.Node]]:
         # Not the error's own text, which quotes the line: that may hold Redis's password.
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         problem = re.sub(r"(alias|handle|anchor) '.*'", r"\1; if that is a value, quote it", error.problem or "")
+        if "'\\t'" in problem or "\xa0".encode() in data:
+            problem += "; YAML needs plain spaces, not tabs or no-break spaces"
         raise SetupError(f"{path}{line}: not valid YAML: {problem}") from None
     except yaml.YAMLError:
         raise SetupError(f"{path} is not text in UTF-8 or UTF-16") from None
