@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from baton import Sampling
+from baton_protos.v1.worker_pb2 import Caching
 from baton_store.snapshot.schema import Kind
 from baton_workers.backends.self_check import TOLERANCES, check_kernels
 from baton_workers.config import EngineConfig, Speculation
@@ -78,6 +79,18 @@ def test_through_the_whole_service(name):
     with in_process(folder, max_context=256, max_requests=2) as service:
         answer = service.client.generate(prompt_of(21), Sampling(max_tokens=3, temperature=0, ignore_eos=True))
     oracle.check(prompt_of(21), list(answer.token_ids))
+
+
+@pytest.mark.parametrize(
+    ("name", "speculate", "backend"),
+    [("gla", "ngram:2", "cpu"), ("glm-5.2", "mtp:2", "cpu"), pytest.param("deepseek-v3.2", "mtp:2", "jax", marks=slow)],
+)
+def test_a_cached_prefix_gives_the_same_answer_and_drafts(name, speculate, backend):
+    caching = Caching(root=bytes(32), reusable=True, checkpoints=[37])
+    with worker(name, backend, speculate) as alone:
+        fresh, hit = (alone.run(prompt_of(40), hot(5, logprobs=3), caching=caching) for _ in range(2))
+    assert (fresh.cached_tokens, hit.cached_tokens) == (0, 37) and hit.steps == fresh.steps
+    check(name, hit)
 
 
 def test_sparse_pages_change_the_answer_only_within_their_budget():

@@ -9,8 +9,5 @@ LAYERS = {
     "gla": GLA_340M | _ONE_LAYER | {"hidden_size": 2048},  # As at 1.3B, whose heads are the widest.
     "35B-A3B": SHAPES["35B-A3B"] | _ONE_LAYER,
     "glm-5.2": GLM_5_2 | _ONE_LAYER,
-    # With all its experts, even one layer would not fit a TPU.
-    "deepseek-v3": DEEPSEEK_V3_2
-    | _ONE_LAYER
-    | {"model_type": "deepseek_v3", "first_k_dense_replace": 0, "n_routed_experts": 32},
+    "deepseek-v3": DEEPSEEK_V3_2 | _ONE_LAYER | {"model_type": "deepseek_v3", "first_k_dense_replace": 0},
 }

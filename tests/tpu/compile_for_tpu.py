@@ -10,6 +10,7 @@ import re
 import sys
 import tempfile
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 os.environ |= {
@@ -26,7 +27,10 @@ from jax import ShapeDtypeStruct as Shaped
 from jax.experimental import topologies
 
 from baton_store.snapshot.schema import Kind
+from baton_workers.backends.tpu.kernels.experts import GroupedProduct
+from baton_workers.backends.tpu.kernels.latent import AttendPages
 from baton_workers.backends.tpu.kernels.ops import PallasOps
+from baton_workers.backends.tpu.latent import Walk
 from baton_workers.backends.tpu.launches import PureSteps
 from baton_workers.backends.tpu.physical import NarrowRows
 from baton_workers.backends.tpu.programs import lower
@@ -35,7 +39,7 @@ from baton_workers.backends.tpu.tiles import Bucket
 from baton_workers.config import EngineConfig, Speculation
 from baton_workers.engine.capacity import Capacity
 from baton_workers.models.batch import Batch, Phase
-from baton_workers.models.ops import DeltaInputs
+from baton_workers.models.ops import DeltaInputs, GlaInputs, GlaRule
 from baton_workers.models.parts import Pass
 from baton_workers.models.rope import ROPE_TABLE
 from benchmarks.shapes import SHAPES
@@ -90,19 +94,37 @@ def shaped_model(config, **settings):
 
 
 def family_programs():
-    """Forward passes with their commits. What follows them in a step is the same for every family."""
+    """The other families' kernels, and one layer of GLM-5.2 as a whole. XLA takes minutes over whole prefills."""
+    ops, rule, slots = PallasOps(), GlaRule(1.0), CAPACITY.slots + 1
+    for bucket, (heads, keys, values) in product((PREFILL, DECODE, VERIFY), [(8, 128, 128), (4, 256, 512)]):
+        layout = jax.eval_shape(bucket.layout, bucket.pack())
+        k, v = (Shaped((len(layout.offsets), heads, dim), "bfloat16") for dim in (keys, values))
+        arguments = Shaped((slots, heads, keys, values), "float32"), GlaInputs(k, k, v, k), Batch(layout, None, None)
+        yield f"gla, {bucket.phase.value}, {keys}", lambda s, inputs, b: ops.gla(inputs, rule, s, b)[::-1], arguments
+    yield "gla, replay", lambda s, inputs, b: ops.replay_gla(inputs, rule, s, b, b.layout.counts), arguments
 
-    def forward(model, bucket, memory, weights, rows):
-        run = Pass(PallasOps(), weights, memory.pools, Batch.of(bucket.layout(rows), memory.table))
-        hidden = model(run, run.batch.positions)
-        for commit in run.commits:
-            commit(run.batch.layout.counts)
-        return memory, hidden
+    # The experts of 35B-A3B for a prompt and for one token, and a sixteenth of GLM-5's.
+    for rows, matrices, dtype in [
+        (16_384, (256, 1024, 2048), "bfloat16"),
+        (8, (256, 2048, 512), "bfloat16"),
+        (1024, (16, 4096, 6144), "float32"),
+    ]:
+        arguments = Shaped(matrices[:1], "int32"), Shaped((rows, matrices[2]), dtype), Shaped(matrices, dtype)
+        yield f"experts, {rows}", lambda sizes, x, w: (sizes, GroupedProduct(False)(x, w, sizes)), arguments
 
-    for family, config in LAYERS.items():
-        model, memory, weights = shaped_model(config, sparse_pages=256 if family == "glm-5.2" else None)
-        for bucket in (PREFILL, DECODE if family == "gla" else VERIFY):
-            yield f"{family} {bucket.phase.value}", partial(forward, model, bucket), (memory, weights, bucket.pack())
+    for heads, dtype in [(64, "bfloat16"), (128, "bfloat16"), (128, "float32")]:
+        by_token, tables = Shaped((2048,), "int32"), Shaped((32, CAPACITY.pages_for(CAPACITY.positions)), "int32")
+        cache, q = Shaped((CAPACITY.pages + 1, 64, 640), dtype), Shaped((2048, heads, 640), dtype)
+        arguments = cache, q, Walk(tables, by_token, by_token)
+        yield f"latent, {heads}, {dtype}", lambda c, q, walk: (c, AttendPages(False)(q, c, walk, 512, 0.1)), arguments
+
+    model, memory, weights = shaped_model(LAYERS["glm-5.2"], sparse_pages=256)
+
+    def forward(memory, weights, rows):
+        run = Pass(ops, weights, memory.pools, Batch.of(DECODE.layout(rows), memory.table))
+        return memory, model(run, run.batch.positions)
+
+    yield "glm-5.2, decode", forward, (memory, weights, DECODE.pack())
 
 
 def step_programs():

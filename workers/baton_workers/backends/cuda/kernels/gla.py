@@ -124,7 +124,7 @@ def chunked(inputs: GlaInputs, rule: GlaRule, states: Tensor, layout: Layout) ->
     _gla_prepare[heads, tiles](
         q, k, forget, lower_bound, *map(float, rule), decayed, mixings, decays,
         layout.starts, layout.counts, layout.tile_rows, layout.tile_offsets,
-        *_shape(inputs), key_block, min(key_block, 64), precision, num_warps=warps, num_stages=1,
+        *_shape(inputs), key_block, min(key_block, 32), precision, num_warps=warps, num_stages=1,
     )  # fmt: skip
     _gla_scan[blocks_in(values, columns), heads, len(layout.slots)](
         v, decayed, mixings, decays, states, out, layout.slots, layout.starts, layout.counts, layout.first_tiles,
