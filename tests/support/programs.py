@@ -21,12 +21,12 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def eventually(condition, seconds=30):
+def eventually(condition, seconds=30, interval=0.02):
     """Polls until `condition` gives something true, and returns that."""
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.02)
+        time.sleep(interval)
     return result
 
 
