@@ -1,12 +1,15 @@
 """What the chart renders."""
 
 import base64
+import json
 import re
 
 import pytest
+import typer
 import yaml
 
 from baton import __version__
+from baton.cli import app
 from tests.support.charts import CHART, EXAMPLES, IMAGE, MONITORED, ROOT, helm, render, template
 
 DEFAULTS = yaml.safe_load((CHART / "values.yaml").read_text())
@@ -26,6 +29,18 @@ def test_lint(example):
 
 def test_the_chart_is_of_this_version():
     assert yaml.safe_load((CHART / "Chart.yaml").read_text())["appVersion"] == __version__
+
+
+def test_every_flag_of_serve_is_offered_or_is_the_charts_own():
+    offered = json.loads((CHART / "values.schema.json").read_text())["properties"]["serve"]["properties"].keys()
+    chart = render(gateway={"tlsSecret": "certificate"}, auth={"enabled": False}), render(store={"shards": 0})
+    in_config = {key for each in chart for key in each.config} - {"version", "groups"}
+    variables = [entry["name"] for entry in chart[1].container("gateway")["env"]]
+    in_variables = {name.removeprefix("BATON_").lower() for name in variables if name.startswith("BATON_")}
+    for_one_machine = {"prefill", "decode", "colocated", "store_disk", "store_disk_size", "cluster_address"}
+    others = {"config", "no_dashboard", "token_file", "tensor_parallel"}
+    flags = {flag.name for flag in typer.main.get_command(app).commands["serve"].params}
+    assert flags - for_one_machine - others == offered | in_config | in_variables
 
 
 def test_each_group_gets_its_devices_and_its_image():

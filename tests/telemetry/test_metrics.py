@@ -100,7 +100,7 @@ def test_a_scrape_does_not_wait_for_the_cluster():
 def test_every_metric_is_documented():
     page = (ROOT / "docs" / "operations.md").read_text()
     documented = set()
-    for prefix, section in re.findall(r"^### .*`(baton_\w*)\*`\n(.+?)(?=^#)", page, re.MULTILINE | re.DOTALL):
+    for prefix, section in re.findall(r"^### [^`]*`(baton_\w*)\*`\n(.+?)(?=^#)", page, re.MULTILINE | re.DOTALL):
         cells = " ".join(re.findall(r"^\| (.+?) \|", section, re.MULTILINE))
         documented |= {prefix + name for name in re.findall(r"`(\w+)`", cells)}
     assert documented == {family.name + "_total" * (family.type == "counter") for family in Telemetry().collect()}

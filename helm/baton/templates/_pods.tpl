@@ -65,6 +65,8 @@ would not reach the gateways, and needs a newer operator than these variables do
 - {name: RAY_USAGE_STATS_ENABLED, value: "0"}
 - {name: RAY_AUTH_MODE, value: token}
 {{ include "baton.secretEnv" (list . "RAY_AUTH_TOKEN" "ray-token") }}
+{{- /* Prometheus should not hold a token that runs code. The network policy guards the exporters instead. */}}
+- {name: RAY_AUTH_SKIP_METRICS, value: "1"}
 {{- end }}
 
 {{/* For workers and gateways. */}}

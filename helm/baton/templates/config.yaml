@@ -1,7 +1,9 @@
 {{- $name := include "baton.name" . -}}
 {{- $config := deepCopy .Values.serve -}}
 {{- /* Helm's YAML reads a bare `off` as false. */ -}}
-{{- if kindIs "bool" $config.speculate }}{{ $_ := set $config "speculate" "off" }}{{ end -}}
+{{- range list "speculate" "reasoning_parser" -}}
+  {{- if get $config . | kindIs "bool" }}{{ $_ := set $config . "off" }}{{ end -}}
+{{- end -}}
 {{- $_ := set $config "version" 1 -}}
 {{- $_ := set $config "model" .Values.model -}}
 {{- $_ := set $config "ray_address" (print (include "baton.host" (list . "-head-svc")) ":6379") -}}
