@@ -16,7 +16,7 @@ from baton_protos.v1.worker_pb2 import Progress
 from baton_workers.checkpoint.locate import DEMO_FOLDER
 from baton_workers.config import Speculation
 from tests.support.charts import ROOT
-from tests.support.clusters import in_process
+from tests.support.clusters import in_process, refusal
 from tests.support.programs import eventually
 
 
@@ -66,8 +66,6 @@ def test_times_are_counted_by_the_token(monkeypatch):
         "drafted_tokens_total": 5,
         "accepted_tokens_total": 3,
         "failovers_total": 1,
-        "requests_total OK": 1,
-        "requests_total UNAVAILABLE": 0,
         "active_requests": 0,
     }
     found = values(telemetry.collect())
@@ -90,7 +88,7 @@ def test_what_does_not_answer_has_a_state_but_no_figures():
 def test_a_scrape_does_not_wait_for_the_cluster():
     async def scrape():
         telemetry = Telemetry()
-        async with telemetry.watching(asyncio.Event().wait):
+        async with telemetry.watching(asyncio.Event().wait, {}):
             await asyncio.sleep(0)
             return await telemetry.text()
 
@@ -120,7 +118,7 @@ def test_the_http_port_agrees_with_what_clients_were_told(cluster):
     prompt = "def secret_words(path):\n    return open(path).read()\n" * 20
     answers = [cluster.client.generate(prompt, Sampling(max_tokens=20, temperature=0)) for _ in range(3)]
     stream = cluster.client.stream("def main(", Sampling(max_tokens=1500, ignore_eos=True))
-    eventually(lambda: scrape()["requests_total OK"] == 3)
+    eventually(lambda: scrape()["requests_total grpc OK"] == 3)
     found = scrape()
     for name in ("prompt", "cached", "completion", "drafted", "accepted"):
         assert found[f"{name}_tokens_total"] == sum(getattr(answer.usage, f"{name}_tokens") for answer in answers) > 0
@@ -129,7 +127,10 @@ def test_the_http_port_agrees_with_what_clients_were_told(cluster):
     assert found["time_between_tokens_seconds_count"] == found["completion_tokens_total"] - 3
     assert not any("secret" in name for name in found)
 
+    refusal(cluster.client.generate, prompt, Sampling(temperature=-1))
+    assert scrape()["requests_total grpc INVALID_ARGUMENT"] == 1
+
     next(stream)
     stream.close()
-    eventually(lambda: (found := scrape())["requests_total CANCELLED"] == 1 and found["active_requests"] == 0)
+    eventually(lambda: (found := scrape())["requests_total grpc CANCELLED"] == 1 and found["active_requests"] == 0)
     eventually(lambda: scrape().get("worker_generated_tokens_total cpu decode decode-1", 0) >= 57)

@@ -96,7 +96,7 @@ def test_a_request_continues_its_callers_trace(over_http):
 def lose_a_request(*traceparents):
     async def run():
         telemetry = Telemetry()
-        async with telemetry.watching(asyncio.Event().wait):
+        async with telemetry.watching(asyncio.Event().wait, {}):
             for traceparent in traceparents:
                 trace = telemetry.trace(Order("id", [1], Sampler(), traceparent=traceparent))
                 trace.enter("decode", "lost")

@@ -65,7 +65,7 @@ def running_front(
         async with aclosing(Router(roster(), store, config.router, telemetry.trace)) as router:
             gateway = Gateway(model, router, config.gateway)
             async with (
-                telemetry.watching(router.status),
+                telemetry.watching(router.status, gateway.outcomes),
                 serving_grpc(gateway, config.host, config.port) as taken,
                 serving_http(gateway, http, telemetry.text),
             ):

@@ -10,7 +10,7 @@ from prometheus_client import Metric, generate_latest
 from baton.router.order import Order, Trace
 from baton.telemetry.gauges import cluster_metrics, worker_metrics
 from baton.telemetry.ray_export import RayExport
-from baton.telemetry.requests import MeteredTrace, RequestMetrics
+from baton.telemetry.requests import MeteredTrace, Outcomes, RequestMetrics, outcome_metric
 from baton.telemetry.tracing import open_tracing
 from baton_protos.v1.inference_pb2 import ClusterStatus, WorkerStatus
 
@@ -30,6 +30,7 @@ class Telemetry:
     def __init__(self) -> None:
         self._requests = RequestMetrics()
         self._cluster = ClusterStatus()
+        self._outcomes: Outcomes = {}
         self._tracing = open_tracing()
 
     def trace(self, order: Order) -> Trace:
@@ -47,8 +48,9 @@ class Telemetry:
         return generate_latest(self).decode()
 
     @asynccontextmanager
-    async def watching(self, status: Callable[[], Awaitable[ClusterStatus]]) -> AsyncIterator[None]:
+    async def watching(self, status: Callable[[], Awaitable[ClusterStatus]], outcomes: Outcomes) -> AsyncIterator[None]:
         """Keeps the gauges fresh. In a Ray cluster, the gateway's metrics go to Ray's exporter too."""
+        self._outcomes = outcomes
         polling = asyncio.create_task(self._poll(status))
         try:
             with closing(RayExport(self._own_metrics)):
@@ -59,6 +61,7 @@ class Telemetry:
                 await asyncio.to_thread(self._tracing.close)
 
     def _own_metrics(self) -> Iterator[Metric]:
+        yield outcome_metric(self._outcomes)
         yield from self._requests.collect()
         yield from cluster_metrics(self._cluster)
 

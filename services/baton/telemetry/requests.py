@@ -5,7 +5,7 @@ The event loop alone writes them, so they are plain numbers with no lock. No lab
 
 from bisect import bisect_left
 from collections.abc import Iterator, Mapping
-from itertools import accumulate
+from itertools import accumulate, product
 from time import monotonic
 from typing import get_args
 
@@ -19,6 +19,9 @@ from baton_protos.v1.worker_pb2 import Progress
 # Seconds. The alerts' thresholds are compared with quantiles, which are only as fine as these.
 _TOKEN_BOUNDS = (0.001, 0.002, 0.003, 0.005, 0.0075, 0.01, 0.015, 0.02, 0.03, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1, 5)
 _WAIT_BOUNDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.15, 0.25, 0.5, 0.75, 1, 1.5, 2.5, 5, 10, 25, 60, 150, 600)
+
+Outcomes = Mapping[tuple[str, str], int]
+"""Counts of calls, by protocol and the name of their gRPC status."""
 
 
 class Histogram:
@@ -37,17 +40,11 @@ class RequestMetrics:
         self.first_token, self.between_tokens = Histogram(_WAIT_BOUNDS), Histogram(_TOKEN_BOUNDS)
         self.duration, self.hand_off = Histogram(_WAIT_BOUNDS), Histogram(_WAIT_BOUNDS)
         self.stages = {stage: Histogram(_WAIT_BOUNDS) for stage in get_args(Stage)}
-        # Every series starts at 0: Prometheus sees no increase in one that is born as 1.
-        self.ended = {code.name: 0 for code in StatusCode}
         self.active = self.failovers = self.hand_off_bytes = 0
         self.prompt_tokens = self.cached_tokens = self.cache_hits = 0
         self.completion_tokens = self.drafted = self.accepted = 0
 
     def collect(self) -> Iterator[Metric]:
-        ended = CounterMetricFamily("baton_requests", "Requests that have ended, by gRPC status.", labels=["status"])
-        for status, count in self.ended.items():
-            ended.add_metric([status], count)
-        yield ended
         yield GaugeMetricFamily("baton_active_requests", "Requests that are queued or running.", self.active)
 
         for name, help, count in (
@@ -71,6 +68,16 @@ class RequestMetrics:
             yield _histograms(f"baton_{name}_seconds", help, [], {(): histogram})
         by_stage = {(stage,): histogram for stage, histogram in self.stages.items()}
         yield _histograms("baton_stage_seconds", "Of each stay in a stage of a request's way.", ["stage"], by_stage)
+
+
+def outcome_metric(outcomes: Outcomes) -> Metric:
+    family = CounterMetricFamily(
+        "baton_requests", "Calls that have ended or been refused.", labels=["protocol", "status"]
+    )
+    # Every series starts at 0: Prometheus sees no increase in one that is born as 1.
+    for labels in product(("grpc", "http"), (code.name for code in StatusCode)):
+        family.add_metric(labels, outcomes.get(labels, 0))
+    return family
 
 
 def _histograms(name: str, help: str, labels: list[str], series: Mapping[tuple, Histogram]) -> Metric:
@@ -122,7 +129,6 @@ class MeteredTrace(Trace):
         self._leave_stage()
         metrics = self._metrics
         metrics.active -= 1
-        metrics.ended[status if status in metrics.ended else "UNKNOWN"] += 1
         metrics.duration.observe(monotonic() - self._began)
 
     def _leave_stage(self) -> None:
