@@ -20,6 +20,16 @@ from tests.support.prometheus import scraping
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
 
 eventually = partial(programs.eventually, seconds=300, interval=1)
+PODS = {
+    "redis": "redis",
+    "ray_redis": "ray-redis",
+    "store_0": "store",
+    "head": "head",
+    "prefill": "prefill-cpu",
+    "decode": "decode-cpu",
+    "first": "gateway",
+    "second": "gateway",
+}
 PROMPT = "def read_config(path):\n    with open(path) as file:\n        return json.load(file)\n\n" * 12
 
 
@@ -28,16 +38,13 @@ def release():
     programs.require("redis-server", "`apt-get install redis-server`")
     chart = render("cpu", **MONITORED, serve={"speculate": "mtp:2"}, store={"persistence": {"enabled": True}})
     with network(chart) as net:
-
-        def started(**kinds):
-            pods = {name: net.start(kind, f"baton-{name.replace('_', '-')}") for name, kind in kinds.items()}
-            for pod in pods.values():
-                pod.wait_until_ready()
-            return pods
-
-        pods = started(redis="redis", ray_redis="ray-redis", store_0="store")
-        pods |= started(head="head")  # KubeRay holds workers back until then.
-        pods |= started(first="gateway", second="gateway", prefill="prefill-cpu", decode="decode-cpu")
+        pods = {}
+        for name, kind in PODS.items():
+            # One at a time: a Ray node crashes if its agent takes 15 seconds to start.
+            pods[name] = net.start(kind, f"baton-{name.replace('_', '-')}")
+            pods[name].wait_for("startup")
+        for pod in pods.values():
+            pod.wait_until_ready()
         yield SimpleNamespace(net=net, **pods)
 
 
@@ -146,7 +153,7 @@ def test_stopping_pods_lose_no_token(pods):
         return json.loads(last)["usage"]["completion_tokens"]
 
     old, pods.decode = pods.decode, pods.net.start("decode-cpu", "baton-decode-again")
-    eventually(lambda: pods.decode.passes("startup"))
+    pods.decode.wait_for("startup")
     assert not pods.decode.passes("readiness")
     with stream() as client:
         client.stdout.readline()

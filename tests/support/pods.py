@@ -13,6 +13,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import time
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -34,7 +35,7 @@ class Network:
     def __init__(self, chart, stack):
         for program, package in (("unshare", "util-linux"), ("ip", "iproute2"), ("curl", "curl")):
             require(program, f"on Linux, `apt-get install {package}`")
-        self.chart, self.stack = chart, stack
+        self.chart, self.stack, self.meant_to_run = chart, stack, set()
         self.folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="pods")))  # Short: Ray has sockets.
         self.secrets = {key: base64.b64decode(value).decode() for key, value in chart.one("Secret")["data"].items()}
         self._names, self._count = {"localhost": "127.0.0.1"}, 1
@@ -64,7 +65,13 @@ class Network:
         container = _as_kuberay_runs_it(self.chart, kind, f"{release}-head-svc.{domain}") or self.chart.container(kind)
         pod = Pod(self, name, f"192.0.2.{address}", container, self.chart.pods[kind]["spec"].get("volumes", ()))
         self.stack.callback(pod.kill)
+        if kind != "test":
+            self.meant_to_run.add(pod)
         return pod
+
+    def check(self):
+        for pod in self.meant_to_run:
+            assert pod.process.poll() is None, f"{pod.name} has ended:\n{pod.log}"
 
     def curl(self, url, *flags):
         command = [*self.within, "curl", "--silent", "--show-error", "--fail-with-body", "--noproxy", "*", *flags, url]
@@ -139,7 +146,6 @@ class Pod:
 
     def passes(self, probe):
         """`probe` is "startup", "readiness" or "liveness"."""
-        assert self.process.poll() is None, f"{self.name} has ended:\n{self.log}"
         probe = self._container[f"{probe}Probe"]
         if "exec" in probe:
             return self.execute(*probe["exec"]["command"]).returncode == 0
@@ -157,20 +163,26 @@ class Pod:
 
     def wait_until_ready(self):
         for probe in ("startup", "readiness", "liveness"):
-            try:
-                eventually(lambda probe=probe: self.passes(probe), seconds=400, interval=1)
-            except AssertionError as error:
-                raise AssertionError(f"{self.name} fails its {probe} probe:\n{self.log}") from error
+            self.wait_for(probe)
+
+    def wait_for(self, probe):
+        deadline = time.monotonic() + 400
+        while not self.passes(probe):
+            self._network.check()
+            assert time.monotonic() < deadline, f"{self.name} fails its {probe} probe:\n{self.log}"
+            time.sleep(1)
 
     def stop(self):
         """As the kubelet does. Gives the exit status."""
         hook = self.execute(*self._container["lifecycle"]["preStop"]["exec"]["command"])
         assert hook.returncode == 0, hook.stderr
+        self._network.meant_to_run.discard(self)
         self._first.send_signal(signal.SIGTERM)
         return self.process.wait(timeout=200)
 
     def kill(self):
         """The kernel ends all of a namespace's processes with its first."""
+        self._network.meant_to_run.discard(self)
         with suppress(psutil.NoSuchProcess):
             self._first.kill()
         self.process.wait()

@@ -121,3 +121,8 @@ livenessProbe:
   timeoutSeconds: 10
   failureThreshold: 12
 {{- end }}
+
+{{- define "baton.rayStartParams" -}}
+num-cpus: "0"  # Our actors ask for none, and Ray would start an idle process for each.
+object-store-memory: "83886080"  # Ray's least. Tensors never go through it.
+{{- end }}

@@ -1,8 +1,6 @@
 {{- $name := include "baton.name" . -}}
 {{- $scales := include "baton.scales" . -}}
 {{- $tolerance := .Values.ray.faultTolerance -}}
-{{- /* Ray's least, 80 MiB. Tensors never go through its object store. */ -}}
-{{- $objectStore := "83886080" -}}
 {{- /* An upgrade leaves a group that scales at the size that it has reached. */ -}}
 {{- $reached := dict -}}
 {{- if and $scales .Release.IsUpgrade -}}
@@ -43,9 +41,8 @@ spec:
   headGroupSpec:
     serviceType: ClusterIP
     rayStartParams:
-      num-cpus: "0"
+      {{- include "baton.rayStartParams" . | nindent 6 }}
       num-gpus: "0"
-      object-store-memory: {{ quote $objectStore }}
     template:
       metadata:
         {{- include "baton.podMetadata" (list . "head" .Values.ray.head dict dict) | nindent 8 }}
@@ -97,9 +94,8 @@ spec:
       minReplicas: {{ int $group.replicas }}
       maxReplicas: {{ int $group.maxReplicas }}
       rayStartParams:
-        num-cpus: "0"  # Workers ask for none, and Ray would start an idle process for each.
+        {{- include "baton.rayStartParams" . | nindent 8 }}
         num-gpus: {{ ternary $workers 0 (eq $group.backend "cuda") | quote }}
-        object-store-memory: {{ quote $objectStore }}
         resources: {{ toJson $offers | squote | quote }}
       template:
         metadata:
