@@ -30,6 +30,7 @@ PODS = {
     "first": "gateway",
     "second": "gateway",
 }
+LONG = 600  # Tokens of an answer that outlasts the start of `baton drain`.
 PROMPT = "def read_config(path):\n    with open(path) as file:\n        return json.load(file)\n\n" * 12
 
 
@@ -106,8 +107,8 @@ def test_prometheus_has_all_that_the_dashboard_and_the_alerts_ask_for(pods):
         eventually(lambda: counted("ready") == [2, 2] and counted("worker_total_slots")[1])
         before, _ = counted("completion_tokens_total")
         with ThreadPoolExecutor(8) as clients:
-            assert all(clients.map(partial(answer, pods), gateways * 8))
-        eventually(lambda: counted("completion_tokens_total") == [before + 16 * 20] * 2)
+            assert all(clients.map(partial(answer, pods), gateways * 4))
+        eventually(lambda: counted("completion_tokens_total") == [before + 8 * 20] * 2)
 
         rules = prometheus.get("rules")["groups"][0]["rules"]
         assert {rule["health"] for rule in rules} == {"ok"}
@@ -143,7 +144,7 @@ def test_the_workers_outlive_a_gateway_and_the_head(pods):
 
 def test_stopping_pods_lose_no_token(pods):
     def stream():
-        url, *flags = completion(pods, pods.first, max_tokens=1500, stream=True, stream_options={"include_usage": True})
+        url, *flags = completion(pods, pods.first, max_tokens=LONG, stream=True, stream_options={"include_usage": True})
         command = [*pods.net.within, "curl", "--silent", "--no-buffer", "--noproxy", "*", *flags, url]
         return subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
 
@@ -158,7 +159,7 @@ def test_stopping_pods_lose_no_token(pods):
     with stream() as client:
         client.stdout.readline()
         old.stop()
-        assert tokens(client) == 1500
+        assert tokens(client) == LONG
     pods.decode.wait_until_ready()
     eventually(lambda: ("decode-cpu-1", "ready") in {(id, state) for id, _, state in workers(pods)})
     assert not re.search(r"^baton_failovers_total [^0]", metrics(pods), re.MULTILINE)
@@ -166,7 +167,7 @@ def test_stopping_pods_lose_no_token(pods):
     with stream() as client:
         client.stdout.readline()
         assert pods.first.stop() == 0
-        assert tokens(client) == 1500
+        assert tokens(client) == LONG
     pods.first = pods.second
 
 

@@ -128,7 +128,10 @@ class Pod:
         with (folder / "log").open("w") as log:
             self.process = subprocess.Popen(command, env=self._variables, stdin=subprocess.PIPE, stdout=log, stderr=log)
         (self._first,) = eventually(psutil.Process(self.process.pid).children)
-        wire = f"wire{address.rpartition('.')[2]}"
+        number, cores = int(address.rpartition(".")[2]), self._first.cpu_affinity()
+        if container["name"] == "ray-worker":  # In place of a CPU limit. Or each would start a thread for every core.
+            self._first.cpu_affinity([cores[number % len(cores)]])
+        wire = f"wire{number}"
         outside = f"ip link add name {wire} up master pods type veth peer name eth0 netns {self._first.pid}"
         inside = f"ip link set lo up && ip address add {address}/24 dev eth0 && ip link set eth0 up"
         subprocess.run([*network.within, *shlex.split(outside)], check=True)

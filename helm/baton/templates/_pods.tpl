@@ -63,6 +63,8 @@ would not reach the gateways, and needs a newer operator than these variables do
 {{- define "baton.rayEnv" -}}
 - {name: HOME, value: /home/baton}
 - {name: RAY_USAGE_STATS_ENABLED, value: "0"}
+{{- /* Or a step loop would give way to Ray's own agents. */}}
+- {name: RAY_worker_niceness, value: "0"}
 - {name: RAY_AUTH_MODE, value: token}
 {{ include "baton.secretEnv" (list . "RAY_AUTH_TOKEN" "ray-token") }}
 {{- /* Prometheus should not hold a token that runs code. The network policy guards the exporters instead. */}}
