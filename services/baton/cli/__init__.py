@@ -6,6 +6,7 @@ import sys
 
 import typer
 
+from baton.cli.bench import bench
 from baton.cli.doctor import doctor
 from baton.cli.drain import down, drain
 from baton.cli.generate import chat, generate
@@ -24,7 +25,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (serve, generate, chat, status, drain, join, down, store, doctor):
+for command in (serve, generate, chat, status, bench, drain, join, down, store, doctor):
     app.command()(command)
 
 
