@@ -9,6 +9,7 @@ import pytest
 
 from baton import cli
 from baton_workers.config import Speculation
+from tests.gateway.test_access import write_certificate
 from tests.support import chats
 from tests.support.clusters import in_process
 from tests.support.programs import free_port
@@ -79,6 +80,16 @@ def test_chats_with_a_key_and_several_tokens_to_a_message(bench, hybrid, protoco
     assert [row["output_tokens"] for row in report["records"]] == [12, 12]
     assert [report["latency_ms"][name]["count"] for name in ("between_tokens", "between_messages")] == [18, 8]
     assert abs(report["records"][0]["prompt_tokens"] - 128 - len("user: ?assistant: ")) <= 3  # Half a word.
+
+
+@PROTOCOLS
+def test_tls_needs_a_trusted_certificate(bench, hybrid, protocol, tmp_path):
+    files = write_certificate(tmp_path)
+    with chats.scripted(hybrid, **files) as service:
+        flag, address = at(service, protocol)
+        arguments = flag, address.replace("http:", "https:"), "--requests=1"
+        assert "is unavailable" in bench(*arguments, "--tls")[2]
+        assert "1 succeeded" in bench(*arguments, "--tls-ca", files["tls_cert"])[1]
 
 
 @pytest.mark.parametrize("flag", ["--server=127.0.0.1:{}", "--url=http://127.0.0.1:{}"])

@@ -17,6 +17,7 @@ from baton_workers.errors import SetupError
 
 _REFUSALS = (400, 404, 405, 422, 501)
 _ERROR_BYTES = 1 << 16
+_IDLE_SECONDS = 2  # Under uvicorn's 5, so that no request is sent on a connection that the server is closing.
 
 
 class HttpServer:
@@ -31,7 +32,8 @@ class HttpServer:
         except OSError as error:
             raise SetupError(f"cannot read the certificates in {tls_ca}: {error.strerror}") from None
         self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, ssl=trust),  # A limit would hold arrivals back.
+            # A limit would hold arrivals back.
+            connector=aiohttp.TCPConnector(limit=0, ssl=trust, keepalive_timeout=_IDLE_SECONDS),
             headers={"Authorization": f"Bearer {api_key}"} if api_key else {},
             timeout=aiohttp.ClientTimeout(),
         )

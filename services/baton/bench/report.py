@@ -42,7 +42,8 @@ def headline(report: Report) -> str:
     if load["spread"]:
         shape += f" (±{load['spread']:.0%})"
     if load["prefix_tokens"]:
-        shape += f", after a prefix of {load['prefix_tokens']} ({load['prefixes']} in all)"
+        prefix = f"one of {load['prefixes']} prefixes" if load["prefixes"] > 1 else "a prefix"
+        shape += f", after {prefix} of {load['prefix_tokens']}"
     if load["turns"] > 1:
         shape += f", {load['turns']} turns"
     where = printable(f"{server['model']} at {server['address']}")
