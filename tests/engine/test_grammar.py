@@ -59,7 +59,7 @@ def test_masks_end_at_a_draft_that_is_ruled_out_or_stops(drafts, rows):
 def test_the_grammar_binds_only_after_the_reasoning():
     constraint = start(DIGITS, ids("abc"), grammar_after=NO_TEXT)
     masks = constraint.masks([*ids("x"), NO_TEXT, *ids("1x")])
-    assert allowed(masks[0]) == allowed(masks[1]) == set(range(VOCAB))
+    assert allowed(masks[0]) == allowed(masks[1]) == set(range(VOCAB)) - {END_OF_TEXT}
     np.testing.assert_array_equal(masks[2:], start(DIGITS).masks(ids("1")))
     np.testing.assert_array_equal(constraint.masks(), masks[:1])
     constraint.advance([NO_TEXT, *ids("1")])

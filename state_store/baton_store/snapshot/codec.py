@@ -40,8 +40,9 @@ def size_bound(schema: Schema) -> tuple[int, int]:
     return fixed, row_bytes(schema, Kind.PAGED) + _TOKEN_BYTES + paged * _BLOB_ENTRY_BYTES // WIRE_PAGE_TOKENS
 
 
-def encode_blob(spec: StateSpec, span: range, rows: np.ndarray) -> tuple[Blob, bytes]:
-    data = rows.tobytes()
+def encode_blob(spec: StateSpec, span: range, rows: np.ndarray) -> tuple[Blob, memoryview]:
+    """The data is a view of `rows`, if they are contiguous."""
+    data = np.ascontiguousarray(rows).reshape(-1).view(np.uint8).data
     return describe_blob(spec, span, digest_of(data)), data
 
 

@@ -83,8 +83,9 @@ class Constraint:
         self._matcher, self._rolls_back = grammar.matcher.deep_copy(), grammar.rolls_back
         self._awaited = sampler.grammar_after if sampler.HasField("grammar_after") else None
         self._stop_tokens = frozenset(sampler.stop_token_ids)
-        self._everything = mask_of(slice(vocab_size), vocab_size)
         self._stops = mask_of(list(self._stop_tokens), vocab_size)
+        # An answer that stopped in its reasoning would have no text to fit the grammar.
+        self._reasoning = mask_of(slice(vocab_size), vocab_size) & ~self._stops
         self._others = mask_of(slice(min(grammar.end, vocab_size)), vocab_size) & ~self._stops
 
     def masks(self, drafts: Sequence[int] = ()) -> np.ndarray:
@@ -118,7 +119,7 @@ class Constraint:
 
     def _mask(self, awaited: int | None) -> np.ndarray:
         if awaited is not None:
-            return self._everything
+            return self._reasoning
         mask = np.frombuffer(self._matcher.compute_bitmask(), "<u4", len(self._others)) & self._others
         return mask | self._stops if self._matcher.is_accepting() else mask
 

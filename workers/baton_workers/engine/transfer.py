@@ -163,7 +163,7 @@ class Transfers:
         def send(share: Sequence[Part]) -> int:
             sizes = []
 
-            def blobs() -> Iterator[tuple[bytes, bytes | memoryview]]:
+            def blobs() -> Iterator[tuple[bytes, memoryview]]:
                 for spec, span in share:
                     entry, data = codec.encode_blob(spec, span, self._runner.read(spec, place, span))
                     self._digests.remember(links, spec, span, entry.digest)
