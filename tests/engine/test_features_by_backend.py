@@ -11,7 +11,8 @@ from baton_workers.engine import couriers
 from baton_workers.engine.draft_policy import DraftPolicy
 from baton_workers.engine.prefixes import Chain
 from tests.support.checkpoints import END_OF_TEXT
-from tests.support.engines import Worker, prompt_of, runner_for, sampler
+from tests.support.engines import BACKENDS, Worker, prompt_of, runner_for, sampler
+from tests.support.families import checkpoint
 from tests.support.oracle import oracle_for
 from tests.support.plans import DRAFTS, MOST_DRAFTS, every_backend, small_runner
 from tests.support.programs import eventually
@@ -29,6 +30,8 @@ CONSTRAINED = hot(
 
 with_triton = pytest.mark.parametrize("backend", every_backend(slow=["tpu-sim"]))
 interpreters_slow = pytest.mark.parametrize("backend", every_backend())
+# The interpreters share their storage with `cpu` and `jax`.
+every_storage = pytest.mark.parametrize("backend", [*BACKENDS, "jax", "mlx"])
 
 
 @pytest.fixture(autouse=True)
@@ -63,10 +66,8 @@ def test_a_cache_hit_equals_a_fresh_run_and_accepts_the_same_drafts(hybrid, work
     check(hybrid, [hit])
 
 
-@interpreters_slow
-@pytest.mark.parametrize("receives", [False, True], ids=["sends", "receives"])
-def test_a_published_checkpoint_serves_another_back_end_which_then_keeps_it(hybrid, store, worker, other, receives):
-    sender, receiver = (other, worker) if receives else (worker, other)
+def fetch_and_keep(store, sender, receiver):
+    """An answer from the sender's checkpoint in the store, and one from the receiver's own copy of it."""
     sender.run(PREFIX + prompt_of(2), hot(1), caching=CACHING)
     anchors = Chain(ROOT, PREFIX).links()
     eventually(lambda: store.find(anchors))
@@ -74,12 +75,32 @@ def test_a_published_checkpoint_serves_another_back_end_which_then_keeps_it(hybr
     keys = {"import_key": found.key, "import_tokens": found.tokens}
     fetched = receiver.run(PREFIX + prompt_of(3), hot(2), caching=CACHING, **keys)
     kept = receiver.run(PREFIX + prompt_of(4), hot(2), caching=CACHING)
-    assert "mtp.kv" in fetched.imported and kept.imported is None
+    assert fetched.imported and kept.imported is None
     assert fetched.cached_tokens == kept.cached_tokens == SHARED
-    check(hybrid, [fetched, kept])
+    return fetched, kept
 
 
-@interpreters_slow
+@every_storage
+@pytest.mark.parametrize("receives", [False, True], ids=["sends", "receives"])
+def test_a_published_checkpoint_serves_another_back_end_which_then_keeps_it(hybrid, store, worker, other, receives):
+    answers = fetch_and_keep(store, *((other, worker) if receives else (worker, other)))
+    assert "mtp.kv" in answers[0].imported
+    check(hybrid, answers)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["jax", "mlx"])
+def test_checkpoints_of_a_model_with_no_pages(store, use_drafts, backend):
+    use_drafts(0)
+    pytest.importorskip(backend)
+    folder, oracle = checkpoint("gla")
+    runners = [runner_for(folder, name, max_context=64, max_requests=1) for name in ("cpu", backend)]
+    with Worker(runners[0], store) as sender, Worker(runners[1], store) as receiver:
+        for answer in fetch_and_keep(store, sender, receiver):
+            oracle.check(answer.prompt, answer.tokens, answer.job.sampler)
+
+
+@every_storage
 @pytest.mark.parametrize("receives", [False, True], ids=["sends", "receives"])
 def test_pages_go_ahead_of_their_snapshot(hybrid, monkeypatch, worker, other, receives):
     monkeypatch.setattr(couriers, "STREAMED_TOKENS", 64)

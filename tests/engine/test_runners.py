@@ -140,3 +140,17 @@ def test_prompt_logprobs_agree_with_transformers_across_chunks_and_blocks(hybrid
             assert list(found.top_token_ids) == top.indices.tolist()
             wanted = [float(logprobs[token]), *top.values.tolist()]
             assert [found.logprob, *found.top_logprobs] == pytest.approx(wanted, abs=1e-4)
+
+
+@pytest.mark.gpu
+def test_copies_masks_and_scores_are_queued_without_waiting_for_the_gpu(hybrid):
+    runner, masks = small_runner(hybrid, "cuda"), masks_of(np.arange(VOCAB)[None] == 7)
+    run(runner, admitting(place_of(1), PREFIX, hot(), prefills=[Row(1, len(PREFIX))]))
+    rows = {"decodes": [Row(1, 1, masks=masks)], "prefills": [Row(2, len(PREFIX), masks=masks, prompt_logprobs=2)]}
+    copies = {"slot_copies": [Copy(1, SPARE)], "page_copies": [Copy(1, place_of(3).pages[0])]}
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        wait = runner.submit(admitting(place_of(2), PREFIX, hot(), drafts=DRAFTS, **rows, **copies))
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert [row.tokens for row in wait().rows] == [[7], [7]]

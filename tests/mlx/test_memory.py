@@ -13,7 +13,7 @@ import pytest
 from baton_store.snapshot.schema import Kind, row_bytes
 from baton_workers.backends import load_runner
 from baton_workers.config import EngineConfig, Speculation
-from baton_workers.engine.plan import Admission, PageGrant, Place, Plan, Row
+from baton_workers.engine.plan import Admission, Copy, PageGrant, Place, Plan, Row
 from tests.support import checkpoints
 from tests.support.engines import Worker, prompt_of, sampler
 from tests.support.programs import eventually
@@ -79,6 +79,17 @@ def test_an_ended_requests_memory_goes_when_another_gets_one_of_its_pages(hybrid
     move_in(runner, 2, 10, first_page=100)
     before = held_bytes(runner)
     move_in(runner, 3, 10, first_page=7)
+    assert before - held_bytes(runner) > 0.9 * 4000 * row_bytes(runner.schema, Kind.PAGED)
+
+
+def test_a_checkpoints_memory_goes_when_its_slot_is_vacated(hybrid):
+    runner = new_runner(hybrid)
+    spare = runner.capacity.slots + 1
+    move_in(runner, 1, 4000, first_page=1)
+    runner.submit(Plan(slot_copies=[Copy(1, spare)], decodes=[Row(1, 1)]))()
+    runner.read(runner.schema[0], Place(spare, ()), range(1))
+    before = held_bytes(runner)
+    runner.submit(Plan(vacated=[spare]))()
     assert before - held_bytes(runner) > 0.9 * 4000 * row_bytes(runner.schema, Kind.PAGED)
 
 
