@@ -17,6 +17,7 @@ from baton_workers.errors import SetupError
 
 _START_SECONDS = 300
 _POLL_SECONDS = 0.1
+_NEWS_SECONDS = 2  # For Ray to tell every node of an actor's end.
 
 
 def deploy(deployment: Deployment, say: Callable[[str], None]) -> Any:
@@ -62,6 +63,11 @@ class Attachment:
         finally:
             self._closed.set()
             thread.join(timeout=5)
+
+    def dismiss(self) -> None:
+        """Before the head ends. Joined machines would otherwise take it for away, and wait for it."""
+        ray.kill(self._controller)
+        time.sleep(_NEWS_SECONDS)
 
     def _follow(self) -> None:
         id, call = uuid.uuid4().hex, None

@@ -89,6 +89,8 @@ def running_cluster(config: ClusterConfig, say: Callable[[str], None]) -> Iterat
         if not secrets.cluster_key and not node.is_loopback and not config.allow_unauthenticated:
             raise SetupError("workers would take calls from anyone: give --cluster-key, or --allow-unauthenticated")
         attachment = Attachment(deploy(_plan(config, engine, node, secrets, say), say), secrets)
+        if config.cluster_address:
+            stack.callback(attachment.dismiss)
         stack.enter_context(attachment.following())
         _wait_for_addresses(attachment, node, say)
 
