@@ -41,13 +41,12 @@ class HandStartedRay:
         self._stack.close()
 
     def start_head(self):
-        flags = "--head", f"--port={self._port}", "--include-dashboard=false", f"--ray-client-server-port={free_port()}"
+        flags = "--head", f"--port={self._port}", "--include-dashboard=false", "--ray-client-server-port=0"
         redis = {"RAY_REDIS_ADDRESS": f"127.0.0.1:{self._redis.port}", "RAY_external_storage_namespace": "test"}
         self._head = self._start(*flags, **redis)
 
     def kill_head(self):
         _kill(self._head)
-        (self.folder / "ray_current_cluster").unlink()  # A new pod would not have it.
 
     def add_node(self, resources, labels, **variables):
         pairs = ",".join(f"{key}={value}" for key, value in labels.items())
@@ -68,18 +67,25 @@ class HandStartedRay:
             hashes = [key for key in client.scan_iter() if client.type(key) == b"hash"]
             return b"".join(value for key in hashes for value in client.hvals(key))
 
-    def _start(self, *flags, **variables):
+    def _start(self, *flags, attempts=4, **variables):
+        """Ray gives its agents 15 s to start, which a busy machine can miss. Kubernetes would try again too."""
         self._started += 1
         log = self.folder / f"node-{self._started}.log"
+        (self.folder / "ray_current_cluster").unlink(missing_ok=True)  # With this, a new head would refuse to start.
         common = "--block", "--num-cpus=0", f"--object-store-memory={80 << 20}", f"--temp-dir={self.folder}"
-        ports = "--min-worker-port=0", "--max-worker-port=0", "--dashboard-agent-listen-port=0"
+        lean = "--include-log-monitor=false", "--min-worker-port=0", "--max-worker-port=0"
         with log.open("w") as output:
-            command = [*RAY, "start", *common, *ports, *flags]
             process = subprocess.Popen(
-                command, env=self._environment | variables, stdout=output, stderr=output, start_new_session=True
+                [*RAY, "start", *common, *lean, "--dashboard-agent-listen-port=0", *flags],
+                env=self._environment | variables,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
             )
         self._stack.callback(_kill, process)
         eventually(lambda: "Ray runtime started" in log.read_text() or process.poll() is not None, seconds=300)
+        if "timed out during startup" in log.read_text() and attempts > 1:
+            return self._start(*flags, attempts=attempts - 1, **variables)
         assert process.poll() is None, log.read_text()
         return process
 

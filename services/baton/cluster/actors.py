@@ -3,6 +3,7 @@
 import logging
 import os
 import signal
+import socket
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -21,6 +22,7 @@ from baton.cluster.security import Secrets
 from baton.cluster.supervisor import DRAIN_SECONDS, Sighting
 from baton.cluster.worker_calls import WorkerPort, describe
 from baton.telemetry import export_worker
+from baton_protos.transport import join_address
 from baton_protos.v1.inference_pb2 import WorkerStatus
 from baton_store.access import StoreAccess
 from baton_store.catalog import open_catalog
@@ -63,11 +65,14 @@ class StateStore:
         """Its address. Only the first call starts anything."""
         if not self._server:
             budget = store.memory_bytes or int(usable_memory_bytes() * _STORE_SHARE)
+            host = ray.util.get_node_ip_address()
+            port = port or _free_port(host)  # The name that it advertises must have the port.
             self._server = StoreServer(
                 budget,
                 open_catalog(secrets.redis, must_answer=False),
-                ray.util.get_node_ip_address(),
+                host,
                 port=port,
+                advertise=join_address(store.host_name or host, port),
                 key=secrets.cluster_key,
                 disk=store.disk,
             )
@@ -75,6 +80,11 @@ class StateStore:
 
     def __repr__(self) -> str:
         return "state-store"
+
+
+def _free_port(host: str) -> int:
+    with socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
+        return probe.getsockname()[1]
 
 
 class Worker:

@@ -204,8 +204,7 @@ class Controller:
             ray.kill(self._store.handle)
             self._store = None
         elif self._store.address:
-            host, port = Address.parse("the store's address", self._store.address)
-            self._memory.store_address, self._trouble = Address(store.host_name or host, port), None
+            self._memory.store_address, self._trouble = Address.parse("the store", self._store.address), None
 
     def _save(self) -> None:
         if (saved := self._generation.encode() + b" " + pickle.dumps(self._memory)) != self._saved:
