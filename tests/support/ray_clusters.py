@@ -41,7 +41,7 @@ class HandStartedRay:
         self._stack.close()
 
     def start_head(self):
-        flags = "--head", f"--port={self._port}", "--include-dashboard=false", "--ray-client-server-port=0"
+        flags = "--head", f"--port={self._port}", "--include-dashboard=false", f"--ray-client-server-port={free_port()}"
         redis = {"RAY_REDIS_ADDRESS": f"127.0.0.1:{self._redis.port}", "RAY_external_storage_namespace": "test"}
         self._head = self._start(*flags, **redis)
 

@@ -70,7 +70,7 @@ class _Memory:
 class Controller:
     def __init__(self, deployment: Deployment) -> None:
         show_logs()
-        self._generation = ray.get_runtime_context().get_actor_id()  # The same after a restart.
+        self._generation = str(ray.get_runtime_context().get_actor_id())  # The same after a restart.
         self._saved = internal_kv._internal_kv_get(_MEMORY_KEY) or b""
         generation, _, saved = self._saved.partition(b" ")
         if generation.decode() == self._generation:
@@ -82,7 +82,8 @@ class Controller:
         self._secrets: Secrets | None = None
         self._queues: dict[str, tuple[float, int]] = {}
         self._store: Watched | None = None
-        self._store_backoff, self._store_started, self._trouble = Backoff(), 0.0, None
+        self._store_backoff, self._store_started = Backoff(), 0.0
+        self._trouble: str | None = None
         members = [Member(*member) for member in self._memory.members]
         self._supervisor = Supervisor(WorkerActors(self._orders, detached=True), self.new_id, members)
         threading.Thread(target=self._run, name="supervisor", daemon=True).start()

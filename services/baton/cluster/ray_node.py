@@ -17,6 +17,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -168,7 +169,7 @@ def _member_node(
                 if process.poll() is not None:
                     raise SetupError(f"the cluster at {head} refused this machine: {_last_error(log.read_text())}")
                 time.sleep(0.1)
-            options = {"_node_ip_address": host, "_temp_dir": str(home), "log_to_driver": logs}
+            options: dict[str, Any] = {"_node_ip_address": host, "_temp_dir": str(home), "log_to_driver": logs}
             context = ray.init(str(head), namespace=_NAMESPACE, logging_level=logging.ERROR, **options)
         node = replace(_own_node(context.dashboard_url, token), is_alive=lambda: process.poll() is None)
         for other in ray.nodes():  # A head that we reach on loopback may have an outward address too.
@@ -214,7 +215,8 @@ def _private_ray(settings: Mapping[str, str], token: str | None) -> Iterator[Pat
         import ray
 
         if any(argument.partition("=")[0] in _SECRET_FLAGS for argument in sys.argv):
-            ray._raylet.setproctitle(f"baton {sys.argv[1]}")  # The dashboard shows each driver's command line.
+            # The dashboard shows each driver's command line.
+            ray._raylet.setproctitle(f"baton {sys.argv[1]}")  # type: ignore[attr-defined]
         try:
             yield home
         finally:
