@@ -216,7 +216,7 @@ class Controller:
 def end_actors(but: str | None = None) -> list[str]:
     """Ends the actors of Baton's namespace, the controller first, and gives their names."""
     ended: list[str] = []
-    while names := sorted(set(ray.util.list_named_actors()) - {but, *ended}, key=lambda name: name != CONTROLLER):
+    while names := sorted(set(ray.util.list_named_actors()) - {but, *ended}, key=lambda n: (n != CONTROLLER, n)):
         for name in names:
             with suppress(ValueError):  # It has ended by itself.
                 ray.kill(ray.get_actor(name))
