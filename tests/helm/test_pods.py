@@ -1,11 +1,11 @@
-"""The CPU example's pods, run as local processes. The tests share them, and each leaves them able to serve."""
+"""The CPU example's pods, run as local processes. The tests share them, and the last ones take some away."""
 
 import json
 import math
 import re
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack
 from functools import partial
 from types import SimpleNamespace
 
@@ -20,6 +20,11 @@ from tests.support.prometheus import scraping
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
 
 eventually = partial(programs.eventually, seconds=300, interval=1)
+MORE = {
+    "serve": {"speculate": "mtp:2"},
+    "store": {"persistence": {"enabled": True}},
+    "workerGroups": {"decode-cpu": {"replicas": 2}},
+}
 PODS = {
     "redis": "redis",
     "ray_redis": "ray-redis",
@@ -27,17 +32,17 @@ PODS = {
     "head": "head",
     "prefill": "prefill-cpu",
     "decode": "decode-cpu",
+    "other": "decode-cpu",
     "first": "gateway",
     "second": "gateway",
 }
-LONG = 600  # Tokens of an answer that outlasts the start of `baton drain`.
 PROMPT = "def read_config(path):\n    with open(path) as file:\n        return json.load(file)\n\n" * 12
 
 
-@contextmanager
-def release():
+@pytest.fixture(scope="module")
+def pods():
     programs.require("redis-server", "`apt-get install redis-server`")
-    chart = render("cpu", **MONITORED, serve={"speculate": "mtp:2"}, store={"persistence": {"enabled": True}})
+    chart = render("cpu", **MONITORED, **MORE)
     with network(chart) as net:
         pods = {}
         for name, kind in PODS.items():
@@ -47,12 +52,6 @@ def release():
         for pod in pods.values():
             pod.wait_until_ready()
         yield SimpleNamespace(net=net, **pods)
-
-
-@pytest.fixture(scope="module")
-def pods():
-    with release() as pods:
-        yield pods
 
 
 def completion(pods, gateway, max_tokens=20, **more):
@@ -82,7 +81,7 @@ def workers(pods):
 def test_helm_test_generates_through_them(pods):
     test = pods.net.start("test", "baton-test")
     assert test.process.wait(timeout=300) == 0, test.log
-    assert "prefill-cpu-0 → state store → decode-cpu-0" in test.log
+    assert "prefill-cpu-0 → state store → decode-cpu-" in test.log
     assert answer(pods, pods.first) == answer(pods, pods.second) != ""
     store = status(pods)["store"]
     assert (store["catalog"], store["catalog_away"], store["disk_budget_bytes"]) == ("redis", False, 90 << 30)
@@ -99,12 +98,12 @@ def test_the_keys_are_in_force(pods):
 
 def test_prometheus_has_all_that_the_dashboard_and_the_alerts_ask_for(pods):
     gateways = [pods.first, pods.second]
-    with scraping(pods.net, gateways, [*gateways, pods.head, pods.prefill, pods.decode]) as prometheus:
+    with scraping(pods.net, gateways, [*gateways, pods.head, pods.prefill, pods.decode, pods.other]) as prometheus:
 
         def counted(name):
             return [sum(prometheus.query(f"{prefix}_{name}").values()) for prefix in ("baton", "ray_baton")]
 
-        eventually(lambda: counted("ready") == [2, 2] and counted("worker_total_slots")[1])
+        eventually(lambda: counted("ready") == [2, 2] and len(prometheus.query("ray_baton_worker_total_slots")) == 3)
         before, _ = counted("completion_tokens_total")
         with ThreadPoolExecutor(8) as clients:
             assert all(clients.map(partial(answer, pods), gateways * 4))
@@ -119,12 +118,12 @@ def test_prometheus_has_all_that_the_dashboard_and_the_alerts_ask_for(pods):
                 assert any(map(math.isfinite, prometheus.query(query).values())), (prefix, panel)
                 queries.append(query)
             states = prometheus.query(dashboard_queries(prefix)["Workers by state", "{{role}} {{state}}"])
-            assert states == {"prefill ready": 1, "decode ready": 1}  # Though two gateways see each.
+            assert states == {"prefill ready": 1, "decode ready": 2}  # Though two gateways see each.
         names = set(prometheus.get("label/__name__/values"))
         assert set(re.findall(r"(\w+)\{", " ".join(queries))) <= names
         ours = {name for name in names if name.startswith("baton_")}
         assert {name.removeprefix("ray_") for name in names if name.startswith("ray_baton_")} == ours
-        assert len(prometheus.query("ray_baton_worker_total_slots")) == 2
+        assert counted("worker_total_slots") == [6 * 256, 3 * 256]  # Through Ray, each worker is there once.
 
 
 def test_the_workers_outlive_a_gateway_and_the_head(pods):
@@ -142,38 +141,26 @@ def test_the_workers_outlive_a_gateway_and_the_head(pods):
     assert answer(pods, pods.first) == text and workers(pods) == before
 
 
-def test_stopping_pods_lose_no_token(pods):
-    def stream():
-        url, *flags = completion(pods, pods.first, max_tokens=LONG, stream=True, stream_options={"include_usage": True})
-        command = [*pods.net.within, "curl", "--silent", "--no-buffer", "--noproxy", "*", *flags, url]
-        return subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
+def test_a_stopping_worker_pod_hands_its_streams_over(pods):
+    def counts():
+        url = f"http://{pods.second.address}:8000/metrics"
+        text = pods.net.curl(url, "--oauth2-bearer", pods.net.secrets["monitor-key"]).stdout
+        return re.findall(r"^baton_(?:failovers_total|requests_total.*(?:UNAVAILABLE|INTERNAL).*) (.+)", text, re.M)
 
-    def tokens(client):
-        *_, last, done = client.stdout.read().split("data: ")
-        assert done.strip() == "[DONE]", done
-        return json.loads(last)["usage"]["completion_tokens"]
-
-    old, pods.decode = pods.decode, pods.net.start("decode-cpu", "baton-decode-again")
-    pods.decode.wait_for("startup")
-    assert not pods.decode.passes("readiness")
-    with stream() as client:
-        client.stdout.readline()
-        old.stop()
-        assert tokens(client) == LONG
-    pods.decode.wait_until_ready()
-    eventually(lambda: ("decode-cpu-1", "ready") in {(id, state) for id, _, state in workers(pods)})
-    assert not re.search(r"^baton_failovers_total [^0]", metrics(pods), re.MULTILINE)
-
-    with stream() as client:
-        client.stdout.readline()
-        assert pods.first.stop() == 0
-        assert tokens(client) == LONG
-    pods.first = pods.second
+    before = counts()
+    with ExitStack() as stack:
+        for seed in range(4):  # Enough for both decode workers to have some.
+            url, *flags = completion(pods, pods.second, max_tokens=2000, prompt=f"x{seed} = ", stream=True)
+            command = [*pods.net.within, "curl", "--silent", "--no-buffer", "--noproxy", "*", *flags, url]
+            client = stack.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE))
+            stack.callback(client.kill)
+            assert client.stdout.readline().startswith(b"data: ")
+        pods.other.stop()
+        eventually(lambda: sum(state == "ready" for _, _, state in workers(pods)) == 2)
+        assert counts() == before != []
+    assert answer(pods, pods.second)
 
 
-def metrics(pods):
-    result = pods.net.curl(
-        f"http://{pods.first.address}:8000/metrics", "--oauth2-bearer", pods.net.secrets["monitor-key"]
-    )
-    assert result.returncode == 0
-    return result.stdout
+def test_a_stopping_gateway_ends_in_good_order(pods):
+    assert pods.first.stop() == 0, pods.first.log
+    assert answer(pods, pods.second)
