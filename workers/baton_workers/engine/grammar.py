@@ -130,7 +130,7 @@ def _load_tokenizer(path: Path, vocab_size: int) -> LLTokenizer:
         tokenizer.no_padding()
         tokenizer.no_truncation()
         tokenizer.add_special_tokens([_END])
-        end = tokenizer.token_to_id(_END)
+        end = tokenizer.get_vocab()[_END]
         return LLTokenizer(tokenizer.to_str(), n_vocab=max(vocab_size, end + 1), eos_token=end)
     except Exception as error:  # tokenizers raises nothing narrower.
         raise GrammarError(f"structured output cannot use this model's {path.name}: {error}") from None
