@@ -65,7 +65,7 @@ gateway:
   tlsSecret: ""
 
 store:
-  shards: 1  # With 0, the store is an actor on the Ray head, and is lost with it.
+  shards: 1  # With 0, the store is an actor on the Ray head, whose memory limit must then cover it.
   copies: 1  # Shards that hold each snapshot.
   memory: 8GiB  # Of a shard, for snapshots. Keep the memory limit well above it.
   resources:
