@@ -32,8 +32,8 @@ WORKERS = 4
 _HEADER_TOKENS = 4  # Of the assistant, after a user's message.
 
 
-class Chats(NamedTuple):
-    count: int = 24
+class Workload(NamedTuple):
+    chats: int = 24
     at_once: int = 8
     turns: int = 5
     system_prompts: int = 3
@@ -56,10 +56,10 @@ def _shared(ours: Sequence[int], theirs: Sequence[int]) -> int:
     return sum(itertools.takewhile(bool, map(operator.eq, ours, theirs)))
 
 
-async def converse(router: Router, chats: Chats) -> float:
+async def converse(router: Router, workload: Workload) -> float:
     """A prompt's reusable tokens are those that it shares with the prompt and answer of a request that had ended."""
-    rng, places, ended = random.Random(0), asyncio.Semaphore(chats.at_once), list[list[int]]()
-    sampler = Sampler(max_tokens=chats.answer_tokens, top_p=1, repetition_penalty=1)
+    rng, places, ended = random.Random(0), asyncio.Semaphore(workload.at_once), list[list[int]]()
+    sampler = Sampler(max_tokens=workload.answer_tokens, top_p=1, repetition_penalty=1)
     reused = reusable = 0
 
     def text(length: int) -> list[int]:
@@ -71,27 +71,28 @@ async def converse(router: Router, chats: Chats) -> float:
             for question in questions:
                 prompt, tokens = tokens + question, tokens + question
                 could = max((_shared(prompt, earlier) for earlier in ended), default=0)
-                order = Order(uuid.uuid4().hex, prompt, sampler, [chats.system_tokens, len(prompt) - _HEADER_TOKENS])
+                order = Order(uuid.uuid4().hex, prompt, sampler, [workload.system_tokens, len(prompt) - _HEADER_TOKENS])
                 async for progress in router.run(order, Route()):
                     tokens += progress.token_ids
                     reused += min(progress.cached_tokens, could)
                 reusable += could
                 ended.append(tokens)
 
-    systems = [text(chats.system_tokens) for _ in range(chats.system_prompts)]
+    systems = [text(workload.system_tokens) for _ in range(workload.system_prompts)]
     scripts = [
-        (rng.choice(systems), [text(chats.question_tokens) for _ in range(chats.turns)]) for _ in range(chats.count)
+        (rng.choice(systems), [text(workload.question_tokens) for _ in range(workload.turns)])
+        for _ in range(workload.chats)
     ]
     await asyncio.gather(*(chat(*script) for script in scripts))
     return reused / reusable
 
 
-def measure(folder: Path, policy: Policy, chats: Chats) -> float:
+def measure(folder: Path, policy: Policy, workload: Workload) -> float:
     async def run(workers: list[WorkerAddress], access: StoreAccess) -> float:
         async with aclosing(Router(workers, access, RouterConfig(), policy=policy)) as router:
             while not router.ready:
                 await asyncio.sleep(0.05)
-            return await converse(router, chats)
+            return await converse(router, workload)
 
     with ExitStack() as stack:
         store = stack.enter_context(closing(StoreServer(2 << 30, open_catalog(None))))
@@ -107,7 +108,7 @@ def measure(folder: Path, policy: Policy, chats: Chats) -> float:
 def main() -> None:
     argparse.ArgumentParser(description=__doc__).parse_args()
     policies = {"baton": choose, "round_robin_with_store": round_robin(True), "round_robin": round_robin(False)}
-    print(json.dumps({name: round(measure(DEMO_FOLDER, policy, Chats()), 3) for name, policy in policies.items()}))
+    print(json.dumps({name: round(measure(DEMO_FOLDER, policy, Workload()), 3) for name, policy in policies.items()}))
 
 
 if __name__ == "__main__":

@@ -67,6 +67,6 @@ def _refuse(requests: object, context: grpc.ServicerContext) -> Any:
 
 def internal_server(host: str, threads: int, key: str | None = None, port: int = 0) -> tuple[grpc.Server, str]:
     """A server, not yet started, and its address. Port 0 is any free one. Raises RuntimeError if it cannot listen."""
-    checks = [_KeyCheck(key)] if key else []
+    checks: list[grpc.ServerInterceptor] = [_KeyCheck(key)] if key else []
     server = grpc.server(ThreadPoolExecutor(threads), options=(*INTERNAL_OPTIONS, _ANY_PINGS), interceptors=checks)
     return server, join_address(host, server.add_insecure_port(join_address(host, port)))

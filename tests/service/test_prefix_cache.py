@@ -144,4 +144,4 @@ def test_without_redis_requests_are_slower_never_wrong(hybrid, redis_server):
 
 @pytest.mark.slow
 def test_chats_over_four_workers_reuse_nine_tenths_of_what_they_could(hybrid):
-    assert reuse.measure(hybrid, choose, reuse.Chats(count=8, at_once=4, turns=4, answer_tokens=60)) >= 0.9
+    assert reuse.measure(hybrid, choose, reuse.Workload(chats=8, at_once=4, turns=4, answer_tokens=60)) >= 0.9

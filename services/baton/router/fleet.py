@@ -26,14 +26,11 @@ class Fleet:
 
     def follow(self, workers: Sequence[WorkerAddress]) -> list[WorkerLink]:
         """Returns the links that must now be closed."""
-        known = {link.worker: link for link in self.links.values()}
-        self.links = {
-            worker.id: known.pop(worker, None)
-            or WorkerLink(worker, self._key, self.config.worker_timeout, self._changed)
-            for worker in workers
-        }
-        self.loads[:] = [link.load for link in self.links.values()]
-        return list(known.values())
+        known, timeout = {link.worker: link for link in self.links.values()}, self.config.worker_timeout
+        links = [known.get(worker) or WorkerLink(worker, self._key, timeout, self._changed) for worker in workers]
+        self.links = {link.worker.id: link for link in links}
+        self.loads[:] = [link.load for link in links]
+        return [link for link in known.values() if link not in links]
 
     def has_ready(self, *roles: Role) -> bool:
         return any(load.ready and load.role in roles for load in self.loads)

@@ -10,6 +10,7 @@ import logging
 import time
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
+from typing import Any
 
 from baton.errors import unavailable
 from baton.router.admission import Place
@@ -122,7 +123,8 @@ class Journey:
         with closing(self._arrive(place, decoder)) as visit:
             if not visit.end.done():
                 self._route.decode_workers.append(place.decoder.id)
-            await asyncio.wait([visit.end, decoder.draining], return_when=asyncio.FIRST_COMPLETED)
+            either: list[asyncio.Future[Any]] = [visit.end, decoder.draining]
+            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
             moving = None if visit.end.done() else asyncio.create_task(self._move(visit))
             try:
                 end = await visit.ended()

@@ -23,10 +23,6 @@ log = logging.getLogger(__name__)
 _DESCRIBE_SECONDS = 2
 _LOADING_POLL_SECONDS = 0.1
 _POLL_SECONDS = 0.5
-_GAUGES = (
-    *("active_requests", "waiting_requests", "batch_size", "unread_tokens"),
-    *("used_slots", "used_pages", "cached_prefixes", "cached_pages"),
-)
 
 
 class WorkerAddress(NamedTuple):
@@ -220,8 +216,8 @@ class WorkerLink:
         status = self.description.status
         if status.state != "failed" and not (self._closed and status.state == "drained"):
             status.state, status.detail = "failed", reason
-        for gauge in _GAUGES:
-            status.ClearField(gauge)
+        status.active_requests = status.waiting_requests = status.batch_size = status.unread_tokens = 0
+        status.used_slots = status.used_pages = status.cached_prefixes = status.cached_pages = 0
         self._end_session(reason)
         self._changed()
 

@@ -116,7 +116,7 @@ class Couriers:
         self._beside(self._threads, partial(_with_one_retry, work), finish)
 
     def _imported(self, request: Request, arrival: Arrival, future: Future[Imported]) -> None:
-        request.arrival, sizes = None, {}
+        request.arrival, sizes = None, dict[str, int]()
         if request.stage is Stage.ENDED:
             return
         try:
