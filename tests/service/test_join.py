@@ -18,6 +18,7 @@ from tests.support.namespaces import connect, namespace, require_namespaces
 from tests.support.programs import eventually, free_port
 
 HEAD = "192.0.2.1:6379"
+HANDING_OFF = "--prefill", "cpu", "--disaggregate", "always"
 QUESTION = "generate", "def parse_arguments(", "--temperature", 0.8, "--seed", 1, "--max-tokens", 30
 
 
@@ -67,7 +68,7 @@ def refusal(joining):
 
 @pytest.mark.slow
 def test_a_machine_joins_decodes_and_leaves(machines):
-    with cluster(machines, "--prefill", "cpu") as head:
+    with cluster(machines, *HANDING_OFF) as head:
         assert "no decode worker is ready" in head.ask().stderr
         with head.join("--decode", "cpu") as member:
             member.wait_for("Ready: decode-cpu-0")
@@ -105,7 +106,7 @@ def test_mismatches_are_refused(machines, other_weights, tmp_path):
 
 @pytest.mark.slow
 def test_the_operator_may_allow_other_weights_of_the_same_shape(machines, other_weights, hybrid):
-    with cluster(machines, "--prefill", "cpu", "--allow-mixed-weights") as head:
+    with cluster(machines, *HANDING_OFF, "--allow-mixed-weights") as head:
         assert "other dimensions" in refusal(head.join("--model", hybrid))
         with head.join("--model", other_weights):
             eventually(lambda: "state store → decode-cpu-1" in head.ask().stderr, seconds=200)

@@ -24,6 +24,7 @@ from tests.support.programs import RedisServer, eventually, free_port, require
 
 CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PAIR = "--prefill", "cpu", "--decode", "cpu"
+ALWAYS = "--disaggregate=always"
 API_KEY, ADMIN_KEY, CLUSTER_KEY = "secret-for-clients", "secret-for-admins", "secret-for-workers"
 
 
@@ -41,7 +42,7 @@ def served(hybrid, tmp_path_factory):
             redis.url,
             "--speculate=mtp:2",
             "--max-context=1000",
-            "--disaggregate=always",
+            ALWAYS,
             "--grace=300",
             *("--store-disk", tmp_path_factory.mktemp("disk"), "--store-disk-size=64MiB"),
             f"--cluster-key={CLUSTER_KEY}",
@@ -187,7 +188,7 @@ def test_sigterm_lets_streams_finish_and_leaves_nothing(served):
 
 def test_real_weights_equal_transformers():
     messages = [{"role": "user", "content": "What is the capital of France?"}]
-    with Served(CHAT_MODEL, *PAIR, "--dtype", "float32", "--no-dashboard") as served:
+    with Served(CHAT_MODEL, *PAIR, ALWAYS, "--dtype", "float32", "--no-dashboard") as served:
         served.wait_for("Ready")
         answer = served.client.generate(messages, Sampling(max_tokens=40, temperature=0))
         assert served.stop(signal.SIGINT) == (0, [])
@@ -245,7 +246,7 @@ def test_it_contacts_nothing_but_loopback(tmp_path):
 
 @pytest.mark.gpu
 def test_two_workers_share_a_gpu(tmp_path):
-    flags = "--prefill", "cuda", "--decode", "cuda", "--random-weights", "--no-dashboard"
+    flags = "--prefill", "cuda", "--decode", "cuda", ALWAYS, "--random-weights", "--no-dashboard"
     with Served(write_config("0.8B", tmp_path), *flags, "--worker-memory", "8GiB", "--max-requests", 8) as served:
         served.wait_for("Ready")
         answer = served.client.generate(prompt_of(3000), Sampling(max_tokens=50, ignore_eos=True))
@@ -259,15 +260,15 @@ def test_between_pytorch_and_jax_on_a_gpu(tmp_path, prefill, decode):
 
     In float32: with random weights, a prompt changes them little more than bfloat16's rounding does.
     """
-    flags = "--prefill", prefill, "--decode", decode, "--random-weights", "--no-dashboard", "--speculate=off"
+    flags = write_config("0.8B", tmp_path), "--random-weights", "--no-dashboard", "--speculate=off"
     limits = "--worker-memory=10GiB", "--max-requests=1", "--max-context=512", "--dtype=float32"
     prompt, sampling = prompt_of(300), Sampling(max_tokens=12, temperature=0, logit_bias={7: 100}, logprobs=0)
-    with Served(write_config("0.8B", tmp_path), *flags, *limits, JAX_PLATFORMS="") as served:
+    with Served(*flags, *limits, "--prefill", prefill, "--decode", decode, ALWAYS, JAX_PLATFORMS="") as served:
         served.wait_for("Ready")
         assert all("NVIDIA" in worker.device for worker in served.client.status().workers)
         moved, other = (served.client.generate(tokens, sampling) for tokens in (prompt, prompt_of(300, seed=1)))
-        os.kill(served.client.status().workers[0].pid, signal.SIGKILL)
-        eventually(lambda: served.client.status().workers[0].state == "failed")
+    with Served(*flags, *limits, "--colocated", decode, JAX_PLATFORMS="") as served:
+        served.wait_for("Ready")
         local = served.client.generate(prompt, sampling)
     assert moved.route.handoff_bytes and not local.route.handoff_bytes
 
