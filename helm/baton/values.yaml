@@ -103,7 +103,8 @@ ray:
       size: 1Gi
       storageClass: null
   idleSeconds: 60  # After which Ray's autoscaler removes a pod that has no worker.
-  # Recreate has KubeRay replace every Ray pod at once when their specification changes. Needs KubeRay 1.6.
+  # Recreate has KubeRay replace every Ray pod at once when their specification changes.
+  # Older releases of KubeRay lack it: look for spec.upgradeStrategy in your CRD.
   upgradeStrategy: ""
 
 # Mounted at /models in workers and gateways; downloads go there. By default each pod has an empty folder of its own.

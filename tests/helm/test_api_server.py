@@ -104,13 +104,27 @@ def kubernetes(tmp_path_factory):
         yield cluster
 
 
-@pytest.mark.parametrize("example", EXAMPLES)
-def test_an_example_installs_and_its_pods_would_be_admitted(kubernetes, example):
-    assert "port-forward service/baton-head-svc" in kubernetes.install(example, example)
-    text = kubernetes.helm(example, "get", "manifest", "baton") + kubernetes.helm(example, "get", "hooks", "baton")
+OPTIONS = {
+    "image": IMAGE["image"] | {"pullSecrets": ["registry"]},
+    "gateway": {"tlsSecret": "certificate", "service": {"type": "LoadBalancer"}},
+    "store": {"shards": 0},
+    "ray": {"upgradeStrategy": "Recreate"},
+    "modelCache": {"existingClaim": "models"},
+    "monitoring": {"dashboard": {"enabled": True}, "otlpEndpoint": "http://collector.test:4318/v1/traces"},
+    "networkPolicy": {
+        peers: [{"ipBlock": {"cidr": "192.0.2.0/24"}}] for peers in ("clients", "monitoring", "machines")
+    },
+}
+
+
+@pytest.mark.parametrize("namespace", [*EXAMPLES, "options"])
+def test_an_example_installs_and_its_pods_would_be_admitted(kubernetes, namespace):
+    example, values = (namespace, {}) if namespace in EXAMPLES else ("cpu", OPTIONS)
+    assert "port-forward service/baton-head-svc" in kubernetes.install(namespace, example, **values)
+    text = kubernetes.helm(namespace, "get", "manifest", "baton") + kubernetes.helm(namespace, "get", "hooks", "baton")
     chart = Manifests(filter(None, yaml.safe_load_all(text)))
-    strictly = "--dry-run=server", "--validate=strict", f"--namespace={example}", "--filename=-"
-    kubernetes.kubectl("apply", "--server-side", "--field-manager=helm", *strictly, stdin=text)
+    strictly = "--dry-run=server", "--validate=strict", f"--namespace={namespace}", "--filename=-"
+    kubernetes.kubectl("apply", "--server-side", "--force-conflicts", *strictly, stdin=text)
 
     # The CRD checks only the form of a pod's template. As pods, they face all of Kubernetes' rules.
     pods = []
