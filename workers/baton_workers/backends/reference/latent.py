@@ -54,7 +54,9 @@ def attend(
     chosen = selection.positions[:, : int(positions[-1]) + 1]
     parts = _parts(q, chosen.shape[1] * cache.shape[2])
     out = torch.cat([weigh(q[p], _read(cache, pages, chosen[p].clamp(min=0)), chosen[p] >= 0) for p in parts])
-    for token, length in enumerate([] if selection.lengths is None else selection.lengths.tolist()):
+    if selection.pages is None or selection.lengths is None:
+        return out
+    for token, length in enumerate(selection.lengths.tolist()):
         if length:
             listed = torch.arange(length, device=q.device)
             out[token] = weigh(q[token], _read(cache, selection.pages[token], listed), listed >= 0)

@@ -15,7 +15,9 @@ from baton_workers.models.batch import Batch, Phase
 from baton_workers.models.ops import MOST_FORGOTTEN, GlaInputs, GlaRule
 
 
-def terms_of(inputs: GlaInputs, rule: GlaRule, batch: Batch, kept: Array | None = None) -> list[Array]:
+def terms_of(
+    inputs: GlaInputs, rule: GlaRule, batch: Batch, kept: Array | None = None
+) -> tuple[Array, Array, Array, Array]:
     """q, k, v and log-decay, [tile, head, token, ...]. All zero for a token that must leave the state alone."""
     q, v, forget = (x.astype(jnp.float32) for x in (inputs.q, inputs.v, inputs.forget))
     if inputs.k is None:
@@ -25,7 +27,8 @@ def terms_of(inputs: GlaInputs, rule: GlaRule, batch: Batch, kept: Array | None 
         k = inputs.k.astype(jnp.float32)
         log_decay = jnp.maximum(jax.nn.log_sigmoid(forget) / rule.softness, rule.min_log_decay)
     shared = (jnp.repeat(x, q.shape[1] // k.shape[1], axis=1) for x in (k, v, log_decay))
-    return live_by_head([q * rule.scale, *shared], batch, kept)
+    q, k, v, log_decay = live_by_head([q * rule.scale, *shared], batch, kept)
+    return q, k, v, log_decay
 
 
 def packed(out: Array, inputs: GlaInputs) -> Array:

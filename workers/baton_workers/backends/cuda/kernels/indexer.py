@@ -105,14 +105,14 @@ def _select(
         wanted -= tl.sum(ties)
 
 
-def select_pages(chosen: Tensor, cache: Tensor, batch: Batch, budget: int) -> Selection:
-    (tokens, count), page = chosen.shape, cache.shape[1]
-    lists, lengths = chosen.new_empty(tokens, budget), chosen.new_empty(tokens)
+def select_pages(positions: Tensor, cache: Tensor, batch: Batch, budget: int) -> Selection:
+    (tokens, count), page = positions.shape, cache.shape[1]
+    lists, lengths = positions.new_empty(tokens, budget), positions.new_empty(tokens)
     _select_pages[(tokens,)](
-        chosen, lists, lengths, batch.layout.token_slots, batch.positions, batch.pages, batch.pages.stride(0),
+        positions, lists, lengths, batch.layout.token_slots, batch.positions, batch.pages, batch.pages.stride(0),
         count, budget, page, block_for(count),
     )  # fmt: skip
-    return Selection(chosen, lists, lengths)
+    return Selection(positions, lists, lengths)
 
 
 @triton.jit(do_not_specialize=["pages_stride"])

@@ -47,6 +47,6 @@ class PageFetcher(NamedTuple):
         first, side = block * block_pages, block % 2
 
         @pl.loop(0, jnp.clip(pl.cdiv(self.length, page_tokens) - first, 0, block_pages))
-        def _(index: Array) -> None:
+        def copy_page(index: Array) -> None:
             page = self.cache.at[self.page_at(first + index)]
             getattr(pltpu.make_async_copy(page, self.buffers.at[side, index], self.arrived.at[side]), action)()
