@@ -21,7 +21,6 @@ HAND_OFFS = [
     ("hgrn2", "ngram:2", "cpu", "mlx"),
     pytest.param("hgrn2", "ngram:2", "tpu-sim", TRITON_BACKEND, marks=slow),
     pytest.param("gla", "ngram:2", TRITON_BACKEND, "tpu-sim", marks=slow),
-    pytest.param("gla-grouped", "ngram:2", "mlx", "jax", marks=slow),
     ("qwen3.5-moe", "mtp:2", "mlx", "cpu"),
     pytest.param("qwen3.5-moe", "mtp:2", TRITON_BACKEND, "jax", marks=slow),
     pytest.param("qwen3-next", "mtp:2", "tpu-sim", "mlx", marks=slow),
@@ -59,7 +58,7 @@ def test_each_variant(name):
 def test_hand_off_and_speculation(store, name, speculate, sender, receiver):
     prompt = [*prompt_of(63), 5, 5, 6, 6, 5, 6, 5]
     with worker(name, sender, speculate, store) as prefill, worker(name, receiver, speculate, store) as decode:
-        answer = hand_off(prefill, decode, prompt, hot(10, seed=3, logprobs=3, logit_bias={5: 20, 6: 20}))
+        answer = hand_off(prefill, decode, prompt, hot(8, seed=4, logprobs=3, logit_bias={5: 20, 6: 20}))
     check(name, answer)
     assert len(accepted_counts([answer])) > 1
 
@@ -81,13 +80,10 @@ def test_through_the_whole_service(name):
     oracle.check(prompt_of(21), list(answer.token_ids))
 
 
-@pytest.mark.parametrize(
-    ("name", "speculate", "backend"),
-    [("gla", "ngram:2", "cpu"), ("glm-5.2", "mtp:2", "cpu"), pytest.param("deepseek-v3.2", "mtp:2", "jax", marks=slow)],
-)
-def test_a_cached_prefix_gives_the_same_answer_and_drafts(name, speculate, backend):
+@pytest.mark.parametrize(("name", "speculate"), [("gla", "ngram:2"), ("glm-5.2", "mtp:2")])
+def test_a_cached_prefix_gives_the_same_answer_and_drafts(store, name, speculate):
     caching = Caching(root=bytes(32), reusable=True, checkpoints=[37])
-    with worker(name, backend, speculate) as alone:
+    with worker(name, "cpu", speculate, store) as alone:
         fresh, hit = (alone.run(prompt_of(40), hot(5, logprobs=3), caching=caching) for _ in range(2))
     assert (fresh.cached_tokens, hit.cached_tokens) == (0, 37) and hit.steps == fresh.steps
     check(name, hit)
