@@ -16,7 +16,7 @@ from google.protobuf.empty_pb2 import Empty
 
 from baton import __version__
 from baton.cluster.deployment import BuiltInStore
-from baton.cluster.groups import PRIVATE_LABEL, Shape
+from baton.cluster.groups import NODE_LABEL, PRIVATE_LABEL, Shape
 from baton.cluster.run_dir import note_worker
 from baton.cluster.security import Secrets
 from baton.cluster.supervisor import DRAIN_SECONDS, Sighting
@@ -255,7 +255,6 @@ def _without_asking(started: _Started) -> Sighting | None:
     if is_done(started.placed):
         return Sighting(WorkerStatus(state="loading", detail="fetching the model"))
     asked = {**started.shape.resources, **started.shape.labels}
-    needs = ", ".join(f"{name}: {value}" for name, value in asked.items() if name != PRIVATE_LABEL)
-    return Sighting(
-        WorkerStatus(state="loading", detail=f"waiting for a Ray node with {needs or 'room'}"), placed=False
-    )
+    needs = ", ".join(f"{name}: {value}" for name, value in asked.items() if name not in (PRIVATE_LABEL, NODE_LABEL))
+    detail = f"waiting for a Ray node with {needs}" if needs else "waiting for Ray to start it"
+    return Sighting(WorkerStatus(state="loading", detail=detail), placed=False)

@@ -16,6 +16,7 @@ MAX_REQUESTS = 4096  # On one worker.
 
 # Ray nodes that Baton started for a gateway or a joining machine carry this label, and get no one else's workers.
 PRIVATE_LABEL = "baton-private"
+NODE_LABEL = "ray.io/node-id"  # Ray gives each node its id under this.
 
 _DEVICE_NAMES = {"GPU": "NVIDIA GPU", "TPU": "TPU"}
 
@@ -123,7 +124,7 @@ def plan_pools(
         device = devices.used_by(group.backend)
         resources, labels, sharers = dict(group.resources), dict(group.labels), 1
         if group in unplaced:
-            labels = {"ray.io/node-id": node_id} if node_id else {PRIVATE_LABEL: "!true"}
+            labels = {NODE_LABEL: node_id} if node_id else {PRIVATE_LABEL: "!true"}
             # Shares allow for every group at its largest. Where more devices may come, each worker asks for one.
             if node_id or device == "host":
                 sharers = math.ceil(users[device] / max(devices.count(device), 1))
