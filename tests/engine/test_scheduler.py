@@ -85,14 +85,24 @@ class Device:
 
 class Bench:
     def __init__(self, capacity, drafts, random):
-        self.scheduler, self.drafts, self.random = Scheduler(capacity, drafts, StateBytes(1000, 10), True), drafts, random
+        self.scheduler, self.drafts, self.random = (
+            Scheduler(capacity, drafts, StateBytes(1000, 10), True),
+            drafts,
+            random,
+        )
         self.device, self.unfinished, self.publishing = Device(random, capacity.page_tokens), deque(), None
 
     def request(self, prompt, wanted, marks=(), salt=b"root"):
         caching = Caching(root=salt, reusable=True, checkpoints=marks, snapshot_every=40)
         settings = sampler(wanted, stop_token_ids=[STOP])
         return Request(
-            Job(id=str(self.random.random()), tokens=prompt, prompt_length=len(prompt), sampler=settings, caching=caching)
+            Job(
+                id=str(self.random.random()),
+                tokens=prompt,
+                prompt_length=len(prompt),
+                sampler=settings,
+                caching=caching,
+            )
         )
 
     def turn(self):

@@ -24,7 +24,7 @@ WORKER_TIMEOUT = 4
 OUTAGE_SECONDS = WORKER_TIMEOUT + 2
 PATIENCE = 300  # Seconds, for anything to start again.
 
-KEY = {"BATON_CLUSTER_KEY": "the fault run's own key"}
+KEY = {"BATON_CLUSTER_KEY": "key-of-the-fault-run"}
 
 
 class Shard:

@@ -27,7 +27,12 @@ def test_only_a_ready_decoder_with_room_is_chosen():
 
 
 def test_equal_workers_share_the_load():
-    loads = worker("prefill-1", unread_tokens=900), worker("prefill-2"), worker("decode-1", requests=3), worker("decode-2")
+    loads = (
+        worker("prefill-1", unread_tokens=900),
+        worker("prefill-2"),
+        worker("decode-1", requests=3),
+        worker("decode-2"),
+    )
     assert chosen(*loads) == ("prefill-2", "decode-2")
 
 
