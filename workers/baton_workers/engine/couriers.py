@@ -175,7 +175,7 @@ class Couriers:
             future.result()
             publication.trail.stored = publication.checkpoint.prefix.tokens
         except StoreError as error:
-            log.debug("a checkpoint was not published: %s", error)
+            log.debug("job %s: a checkpoint was not published: %s", publication.trail.job_id, error)
         self._scheduler.cache.unpin(publication.checkpoint)
 
     def _withdraw(self, trail: Trail) -> None:

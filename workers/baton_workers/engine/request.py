@@ -34,6 +34,7 @@ class Stage(Enum):
 class Trail:
     """The checkpoints that a request leaves. Lengths count consumed tokens."""
 
+    job_id: str
     settings: Caching
     chain: Chain
     stored: int  # The longest snapshot that the store should have.
@@ -78,8 +79,8 @@ class Request:
         self.logprobs = sampler.logprobs if sampler.HasField("logprobs") else None
         self.arrival = Arrival(job.import_key, job.import_tokens, job.held) if job.import_key else None
         self.departure = Departure(job.export_key) if job.export_key else None
-        caching = job.caching
-        self.trail = Trail(caching, Chain(caching.root, self.tokens), caching.stored_tokens) if caching.root else None
+        caching, chain = job.caching, Chain(job.caching.root, self.tokens)
+        self.trail = Trail(job.id, caching, chain, caching.stored_tokens) if caching.root else None
 
         self.stage = Stage.PREPARING
         self.slot = 0
