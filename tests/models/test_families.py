@@ -1,12 +1,15 @@
 """HGRN2, GLA, mixtures of experts and latent attention on each back end, against libraries that we did not write."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
 from baton import Sampling
 from baton_protos.v1.worker_pb2 import Caching
 from baton_store.snapshot.schema import Kind
-from baton_workers.backends.self_check import TOLERANCES, check_kernels
+from baton_workers.backends import load_runner
+from baton_workers.backends.self_check import TOLERANCES, check_kernels, probe_config
 from baton_workers.config import EngineConfig, Speculation
 from baton_workers.errors import SetupError
 from tests.support.clusters import in_process
@@ -87,6 +90,12 @@ def test_a_cached_prefix_gives_the_same_answer_and_drafts(store, name, speculate
         fresh, hit = (alone.run(prompt_of(40), hot(5, logprobs=3), caching=caching) for _ in range(2))
     assert (fresh.cached_tokens, hit.cached_tokens) == (0, 37) and hit.steps == fresh.steps
     check(name, hit)
+
+
+def test_padding_latents_on_jax_costs_no_page_while_memory_lasts():
+    """The start-up check counts on every slot's pages."""
+    config = probe_config(EngineConfig(checkpoint("glm-5.2")[0], "jax"), plain=True)
+    assert load_runner(config).capacity.pages == load_runner(replace(config, backend="cpu")).capacity.pages
 
 
 def test_sparse_pages_change_the_answer_only_within_their_budget():

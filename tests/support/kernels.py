@@ -7,6 +7,7 @@ import torch
 
 from baton_workers.backends.reference.ops import ReferenceOps
 from baton_workers.models.batch import Batch, pack_layout
+from tests.support.operators import assert_close as assert_close
 
 pytest.importorskip("triton", reason="Triton is published for Linux only")
 from baton_workers.backends.cuda.ops import TritonOps
@@ -60,10 +61,3 @@ def batch_of(phase, counts, consumed=None, page=16, **padding):
     pages = (torch.randperm(SLOTS * pages_each, device=DEVICE) + 1).view(SLOTS, -1).int()
     pages[0] = 0
     return Batch(layout, lengths[layout.token_slots] + layout.offsets, pages)
-
-
-def assert_close(actual, expected, dtype):
-    """By the norm of each token's or slot's error, so that one wrong row cannot hide among many."""
-    actual, expected = actual.double().flatten(1), expected.double().flatten(1)
-    errors = (actual - expected).norm(dim=1) / expected.norm(dim=1).clamp(min=1e-20)
-    assert errors.max() < (2e-5 if dtype == torch.float32 else 1e-2)  # NaN fails too.

@@ -95,8 +95,9 @@ def shaped_model(config, **settings):
 
 def family_programs():
     """The other families' kernels, and one layer of GLM-5.2 as a whole. XLA takes minutes over whole prefills."""
-    ops, rule, slots = PallasOps(), GlaRule(1.0), CAPACITY.slots + 1
-    for bucket, (heads, keys, values) in product((PREFILL, DECODE, VERIFY), [(8, 128, 128), (4, 256, 512)]):
+    # With 1.3B's heads and all the slots. A pool that fits in a v6e's VMEM, XLA may move there and back.
+    ops, rule, slots = PallasOps(), GlaRule(1.0), 1 + CAPACITY.slots + CAPACITY.spare_slots
+    for bucket, (heads, keys, values) in product((PREFILL, DECODE, VERIFY), [(16, 128, 128), (4, 256, 512)]):
         layout = jax.eval_shape(bucket.layout, bucket.pack())
         k, v = (Shaped((len(layout.offsets), heads, dim), "bfloat16") for dim in (keys, values))
         arguments = Shaped((slots, heads, keys, values), "float32"), GlaInputs(k, k, v, k), Batch(layout, None, None)

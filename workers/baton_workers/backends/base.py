@@ -41,7 +41,9 @@ class LoadedModel:
         self.schema: Schema = self.model.schema(config.dtype)
         prefill_tokens = config.prefill_tokens or prefill_tokens
         saved = bytes_saved(self.model, tensors, config.dtype) if place_quantised else 0
-        self.capacity = divide_memory(self.model, config, budget, prefill_tokens, 1 + self.speculation.drafts, saved)
+        self.capacity = divide_memory(
+            self.model, config, budget, prefill_tokens, 1 + self.speculation.drafts, saved, self._token_padding()
+        )
         self.weights, self.fingerprint = load_weights(
             self.model,
             tensors,
@@ -52,3 +54,7 @@ class LoadedModel:
         )
         if self.model.rope:
             self.weights[ROPE_TABLE] = place([self.model.rope.table(self.capacity.positions)], "float32")
+
+    def _token_padding(self) -> int:
+        """The bytes that a token's paged state takes on the device beyond what the schema declares."""
+        return 0

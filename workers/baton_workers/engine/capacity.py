@@ -35,12 +35,18 @@ class Capacity:
 
 
 def divide_memory(
-    model: Model, config: EngineConfig, budget: int, prefill_tokens: int, step_width: int, bytes_saved: int = 0
+    model: Model,
+    config: EngineConfig,
+    budget: int,
+    prefill_tokens: int,
+    step_width: int,
+    bytes_saved: int = 0,
+    token_padding: int = 0,
 ) -> Capacity:
     """Weights and a step's activations come first. Slots may take half of the rest. Of what one whole context's pages
     leave then, spare slots may take a third, and pages get all that remains.
 
-    `bytes_saved` is how much smaller the weights are for staying quantised.
+    `bytes_saved` is how much smaller the weights are for staying quantised. `token_padding` is in bytes.
     """
     schema, context = model.schema(config.dtype), config.max_context or model.max_context
     step_bytes, row_workspace = _workspace(model, config, prefill_tokens, step_width)
@@ -49,7 +55,7 @@ def divide_memory(
 
     table_bytes = 9 * model.vocab_size + 4 * (context + context // config.page_tokens)
     slot_bytes = row_bytes(schema, Kind.SLOT) + table_bytes + row_workspace
-    page_bytes = row_bytes(schema, Kind.PAGED) * config.page_tokens
+    page_bytes = (row_bytes(schema, Kind.PAGED) + token_padding) * config.page_tokens
 
     def pages_for(tokens: int) -> int:
         return -(-(tokens + CONTEXT_SLACK) // config.page_tokens)

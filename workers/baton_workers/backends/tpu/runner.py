@@ -82,7 +82,6 @@ class JaxRunner(LoadedModel):
         super().__init__(config, devices.budget(config, device), prefill_tokens, place, progress)
         if self.model.rope:
             self.weights[ROPE_TABLE] = jax.device_put(NarrowRows.of(np.asarray(self.weights[ROPE_TABLE])), device)
-        self._allow_for_padding()
         if on_host and not config.memory_bytes:
             self._limit_pools(_HOST_POOL_BYTES)
         self.device, self.ops = device, ops
@@ -128,12 +127,10 @@ class JaxRunner(LoadedModel):
         drafts = np.asarray(self._queue(partial(self.storage.drafts, slot)).result())
         return drafts[drafts >= 0].tolist()
 
-    def _allow_for_padding(self) -> None:
-        """Padded rows must fit the bytes that were planned for bare ones. But one whole context always stays."""
-        capacity, paged = self.capacity, [spec for spec in self.schema if spec.kind is Kind.PAGED]
-        if padded := sum(spec.layers * page_columns(spec) * DTYPES[spec.dtype].itemsize for spec in paged):
-            pages = max(capacity.pages * row_bytes(paged, Kind.PAGED) // padded, capacity.pages_for(capacity.positions))
-            self.capacity = replace(capacity, pages=min(capacity.pages, pages))
+    def _token_padding(self) -> int:
+        paged = [spec for spec in self.schema if spec.kind is Kind.PAGED]
+        padded = sum(spec.layers * page_columns(spec) * DTYPES[spec.dtype].itemsize for spec in paged)
+        return padded - row_bytes(paged, Kind.PAGED)
 
     def _limit_pools(self, size: int) -> None:
         """But never to less than one whole context."""
