@@ -7,11 +7,13 @@ import logging
 import os
 import re
 import secrets
+import shutil
 import site
 import socket
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -32,6 +34,7 @@ _OBJECT_STORE_BYTES = 80 << 20  # Ray's minimum. Tensors never go through it.
 _CONNECT_SECONDS = 10
 _HEAD_SECONDS = 300  # That a gateway waits for a head that is not up yet, as when a chart installs both at once.
 _EXIT_SECONDS = 10
+_SHUTDOWN_SECONDS = 45
 _SECRET_FLAGS = ("--api-key", "--admin-key", "--cluster-key", "--redis")
 
 # Despite its name, 0 is what makes Ray use 127.0.0.1 on Linux too, rather than look for the machine's outward address.
@@ -222,10 +225,21 @@ def _private_ray(settings: Mapping[str, str], token: str | None) -> Iterator[Pat
         finally:
             # Listed first: once their parents have gone, they are no longer our descendants.
             started = set(psutil.Process().children(recursive=True)) - earlier
+            watchdog = threading.Timer(_SHUTDOWN_SECONDS, _give_up, [started, home])
+            watchdog.start()
             try:
                 ray.shutdown()
             finally:
+                watchdog.cancel()
                 _end(started)
+
+
+def _give_up(processes: set[psutil.Process], home: Path) -> None:
+    """Ray's shutdown waits for its head, which never answers if this machine has lost its address."""
+    _end(processes)
+    shutil.rmtree(home, ignore_errors=True)
+    print("error: Ray did not shut down in time, so its processes were killed", file=sys.stderr, flush=True)
+    os._exit(1)
 
 
 @contextmanager
