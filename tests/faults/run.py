@@ -16,6 +16,7 @@ from itertools import pairwise
 from pathlib import Path
 
 import psutil
+from tokenizers import Tokenizer
 
 from baton import AsyncClient, Sampling
 from baton_workers.checkpoint.locate import DEMO_FOLDER
@@ -76,15 +77,16 @@ async def send(wave, fault, after_tokens):
         await asyncio.gather(strike(), *map(one, wave))
 
 
-def judge(exchanges, client):
+def judge(exchanges):
     """Returns how many tokens were near-ties."""
+    tokenizer = Tokenizer.from_file(str(DEMO_FOLDER / "tokenizer.json"))
     with warnings.catch_warnings(record=True) as near_ties:
         warnings.filterwarnings("always", "a near-tie")
         for exchange in exchanges:
             assert len(exchange.tokens) == exchange.settings["max_tokens"] == exchange.last.usage.completion_tokens
             oracle_for(DEMO_FOLDER).check(exchange.prompt, exchange.tokens, sampler(**exchange.settings))
-            whole = client.detokenize(exchange.prompt + exchange.tokens)
-            assert "�" in whole or whole.endswith(exchange.text), "the text is not that of the tokens"
+            whole = tokenizer.decode(exchange.prompt + exchange.tokens)
+            assert "�" in whole or whole.endswith(exchange.text), f"{exchange.text!r} does not end {whole!r}"
     return sum("a near-tie" in str(warning.message) for warning in near_ties)
 
 
@@ -119,10 +121,10 @@ def main():
             )
 
         eventually(lambda: is_idle(rig.client), PATIENCE)
-        near_ties = judge(exchanges, rig.client)
     eventually(lambda: not [p for p in psutil.process_iter() if p.pid not in (1, os.getpid()) and is_alive(p)])
     assert set(os.listdir("/dev/shm")) <= shared_memory
 
+    near_ties = judge(exchanges)
     assert moved["kill_decode_worker"] and moved["pause_decode_worker"], "no stream had to move"
     for name, pauses in moved.items():
         if pauses:
