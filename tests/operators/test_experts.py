@@ -10,7 +10,7 @@ from tests.support.operators import assert_close, reference, targets
 QWEN = Routing(experts=7, chosen=3, normalises=True)
 DEEPSEEK = Routing(experts=15, chosen=4, normalises=False, scale=2.5, groups=5, chosen_groups=2)
 
-fast_targets = targets("triton", "xla", "pallas", "mlx")
+fast_targets = targets("triton", "xla", pytest.param("pallas", marks=pytest.mark.slow), "mlx")
 
 
 def case(target, phase, counts, routing, width=72, inner=40, dtype=torch.float32):

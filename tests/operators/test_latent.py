@@ -19,7 +19,7 @@ BATCHES = {
     "verify": (Phase.VERIFY, [3, 2], [94, 30]),
 }
 
-paged_targets = targets("triton", "xla", "pallas")
+paged_targets = targets("triton", "xla", pytest.param("pallas", marks=pytest.mark.slow))
 
 
 class Case:
