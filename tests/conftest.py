@@ -1,4 +1,5 @@
 import os
+import signal
 import sys
 
 import pytest
@@ -17,6 +18,7 @@ os.environ["TPU_SKIP_MDS_QUERY"] = "1"  # With no TPU, libtpu would ask a cloud 
 # Where it can import flash-linear-attention, transformers runs that in place of its own arithmetic.
 sys.modules["fla"] = None
 
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job would ignore it.
 finder.FIND_SECONDS = 9  # Or a busy machine would miss hits that tests count.
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=[HealthCheck.too_slow])
