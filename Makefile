@@ -2,6 +2,9 @@ PYTHON ?= python3
 CHAT_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= Explain in two sentences why the sky is blue.
 BIN := .venv/bin
+# A file's tests share clusters and runners. With a GPU they run in one process, since each would claim its memory.
+JOBS ?= $(if $(shell command -v nvidia-smi),0,2)
+PYTEST := $(BIN)/pytest --numprocesses $(JOBS) --dist loadfile
 
 .PHONY: install run test test-slow faults lint protos
 
@@ -28,10 +31,10 @@ endif
 	$(BIN)/baton generate --model "$$RUN_MODEL" --temperature 0 --max-tokens 128 -- "$$RUN_PROMPT"
 
 test: install
-	$(BIN)/pytest -m 'not slow'
+	$(PYTEST) -m 'not slow'
 
 test-slow: install
-	$(BIN)/pytest -m slow
+	$(PYTEST) -m slow
 
 # Linux only. Options go in FAULTS, as in FAULTS='--seed 2'.
 faults: install

@@ -2,6 +2,9 @@ import os
 import signal
 import sys
 
+# Before PyTorch loads. Threads that spin as they wait would starve the other processes of a test run.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings

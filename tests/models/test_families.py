@@ -76,11 +76,14 @@ def test_indexer_keys_travel_with_prompts_below_at_and_above_top_k(store, name):
 
 
 @pytest.mark.parametrize("name", ["hgrn2", "qwen3-next", "glm-5.2"])
-def test_through_the_whole_service(name):
+def test_through_the_whole_service_from_cpu_to_mlx(name):
+    pytest.importorskip("mlx.core", reason="MLX is not published for this platform")
     folder, oracle = checkpoint(name)
-    with in_process(folder, max_context=256, max_requests=2) as service:
-        answer = service.client.generate(prompt_of(21), Sampling(max_tokens=3, temperature=0, ignore_eos=True))
-    oracle.check(prompt_of(21), list(answer.token_ids))
+    with in_process(folder, backends=["cpu", "mlx"], max_context=256, max_requests=2) as service:
+        for prompt in map(prompt_of, (TOP_K - 4, TOP_K, 4 * TOP_K)):
+            answer = service.client.generate(prompt, Sampling(max_tokens=3, temperature=0, ignore_eos=True))
+            oracle.check(prompt, list(answer.token_ids))
+            assert answer.route.handoff_bytes
 
 
 @pytest.mark.parametrize(("name", "speculate"), [("gla", "ngram:2"), ("glm-5.2", "mtp:2")])

@@ -77,7 +77,9 @@ class InProcess:
 
 
 @contextmanager
-def in_process(folder, roles=("prefill", "decode"), mode="always", store_bytes=1 << 30, redis=None, **settings):
+def in_process(
+    folder, roles=("prefill", "decode"), mode="always", store_bytes=1 << 30, redis=None, backends=(), **settings
+):
     """`settings` are the router's and the gateway's, and the rest the engines'."""
     ours = {name: settings.pop(name) for name in (*_ROUTER_SETTINGS, "gateway") if name in settings}
     ours = {name: value for name, value in ours.items() if value is not None}
@@ -86,7 +88,7 @@ def in_process(folder, roles=("prefill", "decode"), mode="always", store_bytes=1
         store = stack.enter_context(closing(StoreServer(store_bytes, open_catalog(redis))))
         service = InProcess(stack, folder, config, store, settings)
         for index, role in enumerate(roles):
-            service.start_worker(f"{role}-{index}")
+            service.start_worker(f"{role}-{index}", **{"backend": backends[index]} if backends else {})
         service.client, service.address, service.http_port = service.start_gateway()
         yield service
 

@@ -1,6 +1,7 @@
 """Workers' engines inside the test's own process, with no gateway or Ray."""
 
 import functools
+import os
 import queue
 import random
 import uuid
@@ -35,6 +36,7 @@ def prompt_of(length, seed=0, vocab=256):
 def runner_for(folder, backend="cpu", speculate="off", copy=0, **settings):
     """Tests share runners, and so inherit each other's stale slots and pages. `copy` asks for a separate one."""
     defaults = {"max_requests": 12, "page_tokens": PAGE, "prefill_tokens": CHUNK, "memory_bytes": 3 << 30}
+    defaults["device_sharers"] = os.cpu_count()  # One thread: these models are too small for more.
     config = EngineConfig(folder, backend, speculation=Speculation.parse(speculate), **defaults | settings)
     return load_runner(config)
 
