@@ -131,7 +131,7 @@ def test_shared_memory_can_be_turned_off(run):
 
 
 def test_the_docs_name_every_flag():
-    docs = "".join((STORED.parents[2] / "docs" / name).read_text() for name in ("cli.md", "store.md"))
+    docs = "".join((STORED.parents[2] / "docs" / name).read_text() for name in ("cli.md", "store.md", "bench.md"))
     commands = typer.main.get_command(cli.app).commands.values()
     flags = {name for command in commands for flag in command.params for name in flag.opts if name.startswith("--")}
     assert {flag for flag in flags if not re.search(rf"{flag}(?![\w-])", docs)} == set()
