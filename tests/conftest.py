@@ -1,3 +1,4 @@
+import logging
 import os
 import signal
 import sys
@@ -18,6 +19,7 @@ from tests.support import checkpoints, programs
 # Triton chooses between its compiler and its interpreter once, as it is imported.
 os.environ["TRITON_INTERPRET"] = "0" if torch.cuda.is_available() else "1"
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"  # With no TPU, libtpu would ask a cloud metadata server.
+os.environ["JAX_NUM_CPU_DEVICES"] = "4"  # JAX settles this once, and tests of tensor parallelism may come later.
 # Where it can import flash-linear-attention, transformers runs that in place of its own arithmetic.
 sys.modules["fla"] = None
 
@@ -31,6 +33,16 @@ settings.load_profile("seeded")
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs an NVIDIA GPU")
+
+
+@pytest.fixture(autouse=True)
+def restore_logging():
+    """A command that runs in this process logs to the standard error of its own test, which closes with it."""
+    logger = logging.getLogger("baton")
+    handlers, level = list(logger.handlers), logger.level
+    yield
+    logger.handlers[:] = handlers
+    logger.setLevel(level)
 
 
 @pytest.fixture(scope="session")

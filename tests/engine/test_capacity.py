@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from baton_store.snapshot.schema import Kind, row_bytes
 from baton_workers.checkpoint.settings import Settings
 from baton_workers.config import EngineConfig
-from baton_workers.engine.capacity import divide_memory
+from baton_workers.engine.capacity import Costs, divide_memory
 from baton_workers.errors import SetupError
 from baton_workers.models.families import build_model
 from benchmarks.shapes import SHAPES
@@ -16,7 +16,8 @@ MODEL = build_model(Settings(SHAPES["9B"], "config.json"))
 
 
 def divide(gibibytes, **settings):
-    return divide_memory(MODEL, EngineConfig(None, dtype="bfloat16", **settings), int(gibibytes * 2**30), 8192, 4)
+    config = EngineConfig(None, dtype="bfloat16", **settings)
+    return divide_memory(MODEL, config, int(gibibytes * 2**30), 8192, Costs.of(MODEL, config, 8192, 4))
 
 
 @given(st.floats(20, 140))

@@ -19,6 +19,7 @@ from baton_workers.config import EngineConfig, Speculation
 from baton_workers.engine.capacity import Capacity
 from baton_workers.engine.step import Steps
 from baton_workers.models.batch import Phase, pack_layout
+from baton_workers.models.ops import Fp8Weight
 from baton_workers.models.rope import ROPE_TABLE
 
 
@@ -46,10 +47,13 @@ def compile_steps(folder, dtype, speculate, sparse_pages=None):
     JITFunction.run = compile_only
 
     config = EngineConfig(folder, dtype=dtype, random_weights=True, speculation=Speculation.parse(speculate))
-    model, _, speculation = replace(config, sparse_pages=sparse_pages and int(sparse_pages)).open()
+    model, tensors, speculation = replace(config, sparse_pages=sparse_pages and int(sparse_pages)).open()
     weights = {ROPE_TABLE: torch.empty(8, model.rope.dims, device="meta")} if model.rope else {}
     for name, weight in model.weights().items():
         weights[name] = torch.empty(weight.shape, dtype=TORCH_DTYPES[weight.dtype or dtype], device="meta")
+        if weight.product and tensors.is_fp8(next(iter(weight.sources))):
+            scales = torch.empty(weight.shape[0], weight.shape[1] // 128, device="meta")
+            weights[name] = Fp8Weight(weights[name].to(torch.uint8), scales, 128, None)
     memory = Storage(model.schema(dtype), Capacity(256, 8, 64, 512, 512), model.vocab_size, torch.device("meta")).memory
 
     def layout(phase, rows, tokens):

@@ -8,6 +8,7 @@ import sys
 import pytest
 
 from benchmarks.shapes import write_config
+from tests.support.checkpoints import FP8
 from tests.support.shapes import LAYERS
 
 HOPPER_SHARED_BYTES = 227 << 10
@@ -43,3 +44,9 @@ def test_every_kernel_compiles_for_hopper_at_real_widths(tmp_path, dtype, specul
 def test_the_other_families(tmp_path, family, arguments, kernels):
     (tmp_path / "config.json").write_text(json.dumps(LAYERS[family]))
     assert kernels <= compiled(tmp_path, *arguments.split())
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_fp8(tmp_path, dtype):
+    (tmp_path / "config.json").write_text(json.dumps(LAYERS["35B-A3B"] | {"quantization_config": FP8}))
+    assert {"_multiply", "_widen", "_grouped"} <= compiled(tmp_path, dtype, "off")

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from mlx_lm.utils import load_model, quantize_model, save_config, save_model
 
-from baton_workers.backends.mlx.arrays import QuantisedMatrix
-from baton_workers.checkpoint.loading import bytes_saved, check_tensors
+from baton_workers.backends.mlx.arrays import QuantisedMatrix, place_quantised
+from baton_workers.checkpoint.loading import Loader, check_tensors
 from baton_workers.checkpoint.quantised import Packing, Quantised
 from baton_workers.config import EngineConfig
 from baton_workers.errors import SetupError
@@ -119,7 +119,10 @@ def test_weights_stay_quantised_and_the_budget_counts_them_so(four_bit):
         return sum(map(size, weight)) if isinstance(weight, list) else weight.nbytes
 
     model, tensors, _ = EngineConfig(four_bit).open()
-    whole, saved = model.weight_bytes("float32"), bytes_saved(model, tensors, "float32")
+    whole, saved = (
+        model.weight_bytes("float32"),
+        Loader(tensors, "float32", place_quantised=place_quantised).bytes_saved(model),
+    )
     held = sum(size(runner_for(four_bit, "mlx").weights[name]) for name in model.weights())
     assert held == whole - saved < whole / 4
 

@@ -45,6 +45,7 @@ HYBRID = COMMON | {
         "mrope_section": [2, 1, 1],
     },
 }
+FP8 = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 VISION = {
     "depth": 1,
     "hidden_size": 16,

@@ -32,8 +32,8 @@ from baton_workers.backends.tpu.kernels.latent import AttendPages
 from baton_workers.backends.tpu.kernels.ops import PallasOps
 from baton_workers.backends.tpu.latent import Walk
 from baton_workers.backends.tpu.launches import PureSteps
+from baton_workers.backends.tpu.mesh import Mesh
 from baton_workers.backends.tpu.physical import NarrowRows
-from baton_workers.backends.tpu.programs import lower
 from baton_workers.backends.tpu.storage import copy_row, empty_memory
 from baton_workers.backends.tpu.tiles import Bucket
 from baton_workers.config import EngineConfig, Speculation
@@ -42,6 +42,7 @@ from baton_workers.models.batch import Batch, Phase
 from baton_workers.models.ops import DeltaInputs, GlaInputs, GlaRule
 from baton_workers.models.parts import Pass
 from baton_workers.models.rope import ROPE_TABLE
+from baton_workers.models.sharding import Rank
 from benchmarks.shapes import SHAPES
 from tests.support.shapes import LAYERS
 
@@ -82,11 +83,12 @@ def kernel_programs(config=QWEN_9B, dtypes=("bfloat16", "float32")):
             yield "verify with states, and accept", commit_saved, (*arguments, layout.counts)
 
 
-def shaped_model(config, **settings):
-    """The model, and the shapes of its memory and its weights in bfloat16."""
+def shaped_model(config, degree=1, **settings):
+    """One rank's model, and the shapes of its memory and its weights in bfloat16."""
     with tempfile.TemporaryDirectory() as folder:
         (Path(folder) / "config.json").write_text(json.dumps(config))
         model, _, _ = EngineConfig(Path(folder), random_weights=True, **settings).open()
+    model = model.shard(Rank(0, degree))
     memory = jax.eval_shape(partial(empty_memory, model.schema("bfloat16"), CAPACITY, model.vocab_size, "tpu"))
     weights = {ROPE_TABLE: NarrowRows.of(model.rope.table(CAPACITY.positions))} if model.rope else {}
     weights |= {name: Shaped(weight.shape, weight.dtype or "bfloat16") for name, weight in model.weights().items()}
@@ -142,6 +144,16 @@ def step_programs():
     yield "score", score, (memory.table, weights, Shaped((64, model.norm.width), "bfloat16"), Shaped((4, 64), "int32"))
 
 
+def sharded_programs():
+    """For all four chips: 9B's steps, and a decode step of GLM-5.2's layer."""
+    steps = [(QWEN_9B, bucket) for bucket in (Bucket.prefill(8, 8), Bucket.decode(8), Bucket.decode(8, drafts=3))]
+    for config, bucket in [*steps, (LAYERS["glm-5.2"], Bucket.decode(8))]:
+        model, *arrays = shaped_model(config, 4, speculation=Speculation.parse("mtp:3" if config is QWEN_9B else "off"))
+        arrays = jax.tree.map(lambda x: Shaped((4 * x.shape[0], *x.shape[1:]), x.dtype), arrays)
+        step = partial(PureSteps(model, PallasOps()).step, bucket)
+        yield bucket.phase.value if config is QWEN_9B else "glm-5.2", step, (*arrays, bucket.pack())
+
+
 def copied_pools(text):
     """The shapes of large copies that span all slots or all pages."""
     rows = "|".join(str(1 + n) for n in (CAPACITY.slots, CAPACITY.slots + CAPACITY.spare_slots, CAPACITY.pages))
@@ -154,11 +166,19 @@ PROGRAMS = {
     "narrow-kernels": partial(kernel_programs, DEMO["text_config"], ["float32"]),
     "families": family_programs,
     "steps": step_programs,
+    "sharded": sharded_programs,
 }
 
 if __name__ == "__main__":
-    device = topologies.get_topology_desc(f"{sys.argv[1]}:2x2", "tpu").devices[0]
+    chips = topologies.get_topology_desc(f"{sys.argv[1]}:2x2", "tpu").devices
+    mesh = Mesh(chips if sys.argv[2] == "sharded" else chips[:1])
     for name, function, examples in PROGRAMS[sys.argv[2]]():
-        text = lower(function, examples, device, donates=True).compile().as_text()
+        text = mesh.lower(function, examples, donates=True).compile().as_text()
         kernels = text.count('custom_call_target="tpu_custom_call"')
-        print(json.dumps({"name": name, "kernels": kernels, "copied_pools": copied_pools(text)}), flush=True)
+        report = {
+            "name": name,
+            "kernels": kernels,
+            "sums": text.count(" all-reduce("),
+            "copied_pools": copied_pools(text),
+        }
+        print(json.dumps(report), flush=True)

@@ -40,3 +40,10 @@ def test_whole_steps():
     for reports in compile_for_each_chip("steps"):
         assert {report["name"]: report["kernels"] for report in reports} == expected
         assert not any(report["copied_pools"] for report in reports), reports
+
+
+def test_steps_sharded_over_four_chips():
+    for reports in compile_for_each_chip("sharded"):
+        assert [report["name"] for report in reports] == ["prefill", "decode", "verify", "glm-5.2"]
+        assert [report["kernels"] for report in reports[:3]] == [3, 3, 6]
+        assert all(report["kernels"] and report["sums"] and not report["copied_pools"] for report in reports), reports

@@ -4,7 +4,7 @@ import logging
 import os
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 
 import grpc
@@ -21,7 +21,8 @@ from baton_workers.backends.self_check import load_checked
 from baton_workers.config import EngineConfig
 from baton_workers.engine.loop import Engine
 from baton_workers.engine.transfer import STREAMS
-from baton_workers.errors import SetupError
+from baton_workers.errors import SetupError, describe_failure
+from baton_workers.ranks.leader import Followers
 from baton_workers.sessions import Outbox, Sessions
 
 log = logging.getLogger(__name__)
@@ -31,7 +32,17 @@ _SWITCH_SECONDS = 0.0005  # By default a busy gRPC thread could keep the step lo
 
 
 class WorkerServer(worker_pb2_grpc.WorkerServicer):
-    def __init__(self, id: str, role: str, config: EngineConfig, store: StoreAccess, host: str = "127.0.0.1") -> None:
+    def __init__(
+        self,
+        id: str,
+        role: str,
+        config: EngineConfig,
+        store: StoreAccess,
+        host: str = "127.0.0.1",
+        followers: Sequence[str] = (),
+        on_broken: Callable[[], None] = lambda: None,
+    ) -> None:
+        """`followers` are the addresses of its other ranks. If it loses one while it serves, it is broken for good."""
         sys.setswitchinterval(_SWITCH_SECONDS)
         self._identity = WorkerStatus(id=id, role=role, backend=config.backend, pid=os.getpid())
         self._loading = WorkerStatus(state="loading", detail="starting")
@@ -41,12 +52,15 @@ class WorkerServer(worker_pb2_grpc.WorkerServicer):
         self._server, self.address = internal_server(host, _THREADS, store.key)
         worker_pb2_grpc.add_WorkerServicer_to_server(self, self._server)
         self._server.start()
-        threading.Thread(target=self._load, args=[config], name="loader", daemon=True).start()
+        self._on_broken = on_broken
+        self._followers = Followers(followers, store.key, self._lose_rank)
+        threading.Thread(target=self._load, args=[config, host], name="loader", daemon=True).start()
 
     def close(self) -> None:
         self._server.stop(grace=None).wait()
         if self._engine:
             self._engine.close()
+        self._followers.close()
         self._store.close()
 
     def drain(self, timeout: float | None = None) -> bool:
@@ -85,20 +99,35 @@ class WorkerServer(worker_pb2_grpc.WorkerServicer):
                 report.MergeFrom(more)
             yield report
 
-    def _load(self, config: EngineConfig) -> None:
+    def _load(self, config: EngineConfig, host: str) -> None:
         def show(activity: str, share: float) -> None:
-            self._loading = WorkerStatus(state="loading", detail=activity, progress=share)
+            if self._loading.state == "loading":
+                self._loading = WorkerStatus(state="loading", detail=activity, progress=share)
 
         try:
-            runner, verdict = load_checked(config, show)
+            followers = self._followers
+            runner, verdict = followers.load(config, host, show) if followers.links else load_checked(config, show)
             self._identity.device = runner.device_name
             self._identity.kernels, self._identity.warning = verdict.kernels, verdict.warning
             self._engine = Engine(runner, self._store, self._sessions.deliver, self._sessions.announce)
-        except SetupError as error:
-            self._loading = WorkerStatus(state="failed", detail=str(error))
         except Exception as error:
-            log.exception("loading failed")
-            self._loading = WorkerStatus(state="failed", detail=f"{type(error).__name__}: {error}")
+            if not isinstance(error, SetupError):
+                log.exception("loading failed")
+            self._fail(describe_failure(error))
+        else:
+            if self._loading.state == "failed":  # A rank went while the engine was starting.
+                self._lose_rank(self._loading.detail)
+
+    def _fail(self, cause: str) -> None:
+        if self._loading.state != "failed":
+            self._loading = WorkerStatus(state="failed", detail=cause)
+
+    def _lose_rank(self, cause: str) -> None:
+        self._fail(cause)
+        if self._engine:
+            log.error("%s, so this worker ends", cause)
+            self._server.stop(grace=None)  # Its gateways then move its requests, as they would if it had died.
+            self._on_broken()
 
     def _obey(self, engine: Engine, commands: Iterator[Command], outbox: Outbox) -> None:
         with suppress(grpc.RpcError):  # The gateway has gone.

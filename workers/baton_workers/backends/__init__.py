@@ -2,7 +2,7 @@
 
 import importlib
 import os
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from baton_workers.backends.base import Progress
 from baton_workers.config import EngineConfig
@@ -16,6 +16,11 @@ class Backend(NamedTuple):
     install: str  # What pip needs for it, in Baton's source folder.
     may_have_kernels: bool = True
 
+    @property
+    def ranks(self) -> Literal["processes", "devices"] | None:
+        """What the ranks of a tensor-parallel worker are: processes of their own, or the devices of one."""
+        return None if self.package == "mlx" else "devices" if self.package == "tpu" else "processes"
+
 
 BACKENDS = {
     "cpu": Backend("reference", "load_cpu", "torch", may_have_kernels=False),
@@ -28,15 +33,17 @@ BACKENDS = {
 }
 
 
-def find_backend(name: str) -> Backend:
+def find_backend(name: str, tensor_parallel: int = 1) -> Backend:
     if name not in BACKENDS:
         raise SetupError(f"there is no back end {name!r}; choose from {', '.join(BACKENDS)}")
+    if tensor_parallel > 1 and not BACKENDS[name].ranks:
+        raise SetupError(f"--tensor-parallel cannot work on the {name} back end, which has one device")
     return BACKENDS[name]
 
 
 def load_runner(config: EngineConfig, progress: Progress = lambda activity, share: None) -> Runner:
     """Loads the model and warms it up."""
-    backend = find_backend(config.backend)
+    backend = find_backend(config.backend, config.tensor_parallel)
     if backend.package == "cuda":  # Triton reads this as it is imported.
         os.environ["TRITON_INTERPRET"] = "1" if config.backend == "cuda-sim" else "0"
     try:

@@ -40,7 +40,12 @@ class Verdict(NamedTuple):
 def load_checked(config: EngineConfig, progress: Progress) -> tuple[Runner, Verdict]:
     """Loads the model with the back end's kernels if they pass, and with its plain operators if not."""
     progress("checking kernels", 0)
-    verdict = check_kernels(config)
+    if config.peers:  # Each checks by itself, since one that failed in mid-step would leave the others waiting.
+        own = check_kernels(replace(config, tensor_parallel=1, peers=None))
+        warning = max(config.peers.exchange(own.warning))
+        verdict = own._replace(kernels="plain", warning=warning) if warning else own
+    else:
+        verdict = check_kernels(config)
     gc.collect()  # The probes' memory belongs to the real model.
     if verdict.warning:
         log.warning("%s", verdict.warning)

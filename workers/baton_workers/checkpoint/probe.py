@@ -46,8 +46,8 @@ def _cut_down(block: Block) -> Block:
 class ProbeTensors(RandomTensors):
     """Scaled so that every operator shows in the result, with logits too flat for rounding to change a draw."""
 
-    def read(self, name: str, shape: Shape) -> np.ndarray:
-        values = super().read(name, shape)
+    def _whole(self, name: str, shape: Shape) -> np.ndarray:
+        values = super()._whole(name, shape)
         if name == LM_HEAD:
             return values.astype(np.float32) / 64
         if name.endswith("A_log"):

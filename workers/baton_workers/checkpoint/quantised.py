@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from baton_workers.checkpoint.fp8 import FP8_BLOCK
 from baton_workers.checkpoint.settings import Settings
 from baton_workers.errors import SetupError
-
-FP8_BLOCK = 128  # The rows and columns that share a scale.
+from baton_workers.models.sharding import Cut
 
 # Files that mark a folder as something else than a whole model in a format that loads.
 FOREIGN_FILES = {
@@ -29,12 +29,16 @@ def check_folder(folder: Path) -> None:
             raise SetupError(f"{folder} has {name}, so it holds {contents}")
 
 
+def is_fp8(config: Settings) -> bool:
+    return config.section("quantization_config").text("quant_method", "") == "fp8"
+
+
 def check_quantisation(config: Settings) -> None:
     """mlx-lm writes its settings under both keys, with an object for each matrix that has settings of its own."""
     reason = "is not supported: Baton reads unquantised weights, FP8 in blocks, and MLX's affine quantisation"
     if "quantization_config" in config:
         settings = config.section("quantization_config")
-        if settings.text("quant_method", "") == "fp8":
+        if is_fp8(config):
             settings.choice("fmt", ["e4m3"], "e4m3")
             if settings.items("weight_block_size", []) != [FP8_BLOCK] * 2:
                 settings.refuse("weight_block_size", f"is not supported: FP8 loads in blocks of {[FP8_BLOCK] * 2}")
@@ -87,6 +91,11 @@ class Quantised(NamedTuple):
     @property
     def shape(self) -> tuple[int, int]:
         return len(self.scales), self.scales.shape[1] * self.packing.group_size
+
+    def take(self, cut: Cut) -> "Quantised | np.ndarray":
+        if cut.axis:
+            return cut.take(self.dequantise())
+        return Quantised(cut.take(self.words), cut.take(self.scales), cut.take(self.biases), self.packing)
 
     def dequantise(self) -> np.ndarray:
         bits = self.packing.bits

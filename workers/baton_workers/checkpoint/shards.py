@@ -1,22 +1,27 @@
-"""The tensors of safetensors files, in one form however they are stored: in floats, and a matrix for each expert."""
+"""The tensors of safetensors files, with a matrix for each expert however they are stored.
+
+Each is mapped by itself and only while it is used, so a worker reads what it takes, and keeps no file in its memory.
+"""
 
 import json
 import re
 from collections.abc import Callable, Iterator, Mapping
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import ml_dtypes
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from baton_workers.checkpoint.quantised import FP8_BLOCK
+from baton_store.snapshot.schema import DTYPES
+from baton_workers.checkpoint.fp8 import FP8_BLOCK
 from baton_workers.errors import SetupError
 
-_FP8 = "F8_E4M3"
+FP8 = "F8_E4M3"
+FLOATS = ("BF16", "F16", "F32", "F64")
+
 _FP8_SCALES = "_scale_inv"  # Despite the name, they multiply.
-_FP8_VALUES = np.arange(256, dtype=np.uint8).view(ml_dtypes.float8_e4m3fn).astype(np.float32)
+_NUMPY_DTYPES = {"BF16": DTYPES["bfloat16"], "F16": "<f2", "F32": "<f4", "F64": "<f8", "U32": "<u4", FP8: "u1"}
 
 # All of a layer's experts in one tensor, as transformers and as mlx-lm write them.
 _FUSED = re.compile(r"(?P<module>.*)\.experts\.(?P<projection>gate_up_proj|down_proj)")
@@ -26,39 +31,43 @@ _STACKED = re.compile(r"(?P<module>.*)\.switch_mlp\.(?P<tensor>\w+\.\w+)")
 class Stored(NamedTuple):
     shape: tuple[int, ...]
     dtype: str  # As safetensors names it.
-    read: Callable[[], np.ndarray]
+    map: Callable[[], np.ndarray]
+    scales: "Stored | None" = None  # Of an FP8 matrix.
 
 
 def open_shard(path: Path) -> dict[str, Stored]:
     try:
-        file = safe_open(path, framework="numpy")
+        safe_open(path, framework="numpy")  # Only to check the file: it cannot give FP8 to NumPy.
+        with path.open("rb") as file:
+            header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+            base = file.tell()
     except (SafetensorError, OSError) as error:
         raise SetupError(f"cannot read {path}: {error}") from None
-    header = cache(partial(_header, path))
+    header.pop("__metadata__", None)
     tensors: dict[str, Stored] = {}
-    for name in file.offset_keys():
-        view = file.get_slice(name)
-        shape, dtype = tuple(view.get_shape()), view.get_dtype()
-        if dtype == _FP8:
-            tensors[name] = Stored(shape, dtype, partial(_read_fp8, path, header, name))
-        elif len(shape) == 3 and (experts := dict(_experts(name, shape))):
+    for name, entry in header.items():
+        shape, dtype = tuple(entry["shape"]), entry["dtype"]
+        mapped = partial(_map, path, base + entry["data_offsets"][0], shape, dtype)
+        if len(shape) == 3 and dtype != FP8 and (experts := dict(_experts(name, shape))):
             for part, (expert, rows) in experts.items():
-                tensors[part] = Stored((len(rows), shape[2]), dtype, partial(_read_rows, view, expert, rows))
+                tensors[part] = Stored(
+                    (len(rows), shape[2]), dtype, partial(mapped, expert, slice(rows.start, rows.stop))
+                )
         else:
-            tensors[name] = Stored(shape, dtype, partial(file.get_tensor, name))
+            tensors[name] = Stored(shape, dtype, mapped)
     return tensors
 
 
-def with_fp8_scaled(tensors: Mapping[str, Stored]) -> dict[str, Stored]:
+def with_fp8_scales(tensors: Mapping[str, Stored]) -> dict[str, Stored]:
     """A matrix is FP8 if it has scales, whatever the config lists. They may lie in another shard."""
     result = dict(tensors)
     for name, codes in tensors.items():
-        if codes.dtype == _FP8 and len(codes.shape) == 2 and (scales := result.pop(name + _FP8_SCALES, None)):
+        if codes.dtype == FP8 and len(codes.shape) == 2 and (scales := result.pop(name + _FP8_SCALES, None)):
             blocks = tuple(-(-size // FP8_BLOCK) for size in codes.shape)
-            if scales.shape != blocks or scales.dtype not in ("BF16", "F16", "F32"):
+            if scales.shape != blocks or scales.dtype not in FLOATS:
                 found = f"{scales.dtype} {list(scales.shape)}"
                 raise SetupError(f"tensor {name}{_FP8_SCALES} is {found}, but must be floats of shape {list(blocks)}")
-            result[name] = Stored(codes.shape, "F32", partial(_scaled, codes, scales))
+            result[name] = codes._replace(scales=scales)
     return result
 
 
@@ -77,27 +86,5 @@ def _experts(name: str, shape: tuple[int, ...]) -> Iterator[tuple[str, tuple[int
         yield from ((f"{match['module']}.experts.{expert}.{part}", (expert, span)) for part, span in parts.items())
 
 
-def _read_rows(view: Any, expert: int, rows: range) -> np.ndarray:
-    return view[expert, rows.start : rows.stop]
-
-
-def _header(path: Path) -> tuple[dict[str, Any], int]:
-    """With the place where the tensors begin. `safe_open` has checked both."""
-    with path.open("rb") as file:
-        size = int.from_bytes(file.read(8), "little")
-        return json.loads(file.read(size)), 8 + size
-
-
-def _read_fp8(path: Path, header: Callable[[], tuple[dict[str, Any], int]], name: str) -> np.ndarray:
-    """safetensors cannot give FP8 to NumPy."""
-    entries, base = header()
-    start, stop = entries[name]["data_offsets"]
-    return _FP8_VALUES[np.fromfile(path, np.uint8, stop - start, offset=base + start)].reshape(entries[name]["shape"])
-
-
-def _scaled(codes: Stored, scales: Stored) -> np.ndarray:
-    values = codes.read()
-    by_column = scales.read().astype(np.float32).repeat(FP8_BLOCK, axis=1)[:, : values.shape[1]]
-    for block, factors in enumerate(by_column):
-        values[block * FP8_BLOCK : (block + 1) * FP8_BLOCK] *= factors
-    return values
+def _map(path: Path, offset: int, shape: tuple[int, ...], dtype: str, *index: int | slice) -> np.ndarray:
+    return np.asarray(np.memmap(path, _NUMPY_DTYPES[dtype], "r", offset, shape))[index]

@@ -9,14 +9,17 @@ import numpy as np
 from blake3 import blake3
 
 from baton_store.snapshot.schema import DTYPES
+from baton_workers.checkpoint.fp8 import Fp8
 from baton_workers.checkpoint.quantised import Packing, Quantised
 from baton_workers.checkpoint.settings import Settings
-from baton_workers.checkpoint.shards import Stored, open_shard, with_fp8_scaled
+from baton_workers.checkpoint.shards import FLOATS, Stored, open_shard, with_fp8_scales
 from baton_workers.errors import SetupError
+from baton_workers.models.sharding import Cut
 
 INDEX_FILE = "model.safetensors.index.json"
 
 Shape = tuple[int, ...]
+Values = np.ndarray | Quantised | Fp8
 
 # Models name their tensors as text-only checkpoints do. Multimodal ones nest them one level deeper, and
 # mlx-lm puts the whole language model, with its output matrix, under a root of its own.
@@ -27,7 +30,6 @@ _NESTED_PREFIXES = ("model.language_model.", _MLX_PREFIX)
 _VISION_PREFIXES = ("model.visual.", "visual.", "vision_tower.")
 _CONV_SUFFIX = ".conv1d.weight"
 _STORED_ROPE_SUFFIX = ".rotary_emb.inv_freq"  # Old Llama checkpoints store what the config already says.
-_FLOAT_DTYPES = ("BF16", "F16", "F32", "F64")
 
 
 class Tensors(Protocol):
@@ -38,12 +40,14 @@ class Tensors(Protocol):
         """Raises SetupError unless it holds all of `wanted`, and nothing else but names with an `unused` prefix."""
 
     def packing(self, name: str, shape: Shape) -> Packing | None:
-        """How a matrix is quantised, if it is."""
+        """How MLX has quantised a matrix, if it has."""
 
-    def read(self, name: str, shape: Shape) -> np.ndarray | Quantised: ...
+    def is_fp8(self, name: str) -> bool: ...
 
-    def identify(self, name: str, values: np.ndarray | Quantised) -> bytes:
-        """A digest that differs if the values that `read` gave do."""
+    def read(self, name: str, shape: Shape, cut: Cut | None = None) -> Values: ...
+
+    def identify(self, name: str, shape: Shape) -> bytes:
+        """A digest of the whole tensor."""
 
 
 def shard_names(folder: Path) -> list[str]:
@@ -63,7 +67,7 @@ class StoredTensors:
             if not (folder / shard).exists():
                 raise SetupError(f"{folder} has no {shard}; Baton reads safetensors weights only")
             tensors |= open_shard(folder / shard)
-        self._stored = with_fp8_scaled(tensors)  # By stored name.
+        self._stored = with_fp8_scales(tensors)  # By stored name.
         self._prefix = next((p for p in _NESTED_PREFIXES if any(n.startswith(p) for n in self._stored)), _TEXT_PREFIX)
         # mlx-lm adds the norms' offsets as it turns convolution weights from [channel, 1, tap] to [channel, tap, 1].
         self.offsets_added = any(n.endswith(_CONV_SUFFIX) and self._shape(n)[-1:] == (1,) for n in self._stored)
@@ -100,7 +104,7 @@ class StoredTensors:
             if (found := self._shape(name)) != shape:
                 raise SetupError(f"tensor {name} has shape {list(found)}, but config.json implies {list(shape)}")
             dtype = self._stored[name].dtype
-            if dtype not in (("U32",) if name in packed else _FLOAT_DTYPES):
+            if dtype not in (("U32",) if name in packed else FLOATS) and not self._stored[name].scales:
                 raise SetupError(f"tensor {name} has dtype {dtype}; weights quantised in this way are not supported")
 
     def packing(self, name: str, shape: Shape) -> Packing | None:
@@ -109,18 +113,29 @@ class StoredTensors:
             return None
         return Packing.infer(words, shape, self._shape(words), self._shape(scales))
 
-    def read(self, name: str, shape: Shape) -> np.ndarray | Quantised:
-        stored = self._stored_name(name)
-        if packing := self.packing(name, shape):
-            words, scales, biases = (self._stored[part].read() for part in _quantised_names(stored))
-            return Quantised(words, scales, biases, packing)
-        return self._stored[stored].read().reshape(shape)
+    def is_fp8(self, name: str) -> bool:
+        return self._stored[self._stored_name(name)].scales is not None
 
-    def identify(self, name: str, values: np.ndarray | Quantised) -> bytes:
-        if isinstance(values, Quantised):
-            parts = b"".join(self.identify(name, part) for part in (values.words, values.scales, values.biases))
-            return blake3(parts + f"{values.scales.dtype} {values.biases.dtype}".encode()).digest()
-        return blake3(values.reshape(-1).view(np.uint8).data, max_threads=blake3.AUTO).digest()
+    def read(self, name: str, shape: Shape, cut: Cut | None = None) -> Values:
+        stored, taken = self._stored[self._stored_name(name)], cut or Cut(0, (range(shape[0]),))
+        if packing := self.packing(name, shape):
+            words, scales, biases = (part.map() for part in self._packed_parts(name))
+            return Quantised(words, scales, biases, packing).take(taken)
+        if stored.scales:
+            return Fp8.from_blocks(stored.map(), stored.scales.map(), taken)
+        return taken.take(stored.map().reshape(shape))
+
+    def identify(self, name: str, shape: Shape) -> bytes:
+        stored = self._stored[self._stored_name(name)]
+        if self.packing(name, shape):
+            parts = [part.map() for part in self._packed_parts(name)]
+            return blake3(b"".join(map(_digest, parts)) + f"{parts[1].dtype} {parts[2].dtype}".encode()).digest()
+        if stored.scales:
+            return blake3(b"fp8" + _digest(stored.map()) + _digest(stored.scales.map().astype(np.float32))).digest()
+        return _digest(stored.map())
+
+    def _packed_parts(self, name: str) -> list[Stored]:
+        return [self._stored[part] for part in _quantised_names(self._stored_name(name))]
 
     def _stored_name(self, name: str) -> str:
         if name.startswith(_TEXT_PREFIX):
@@ -153,7 +168,16 @@ class RandomTensors:
     def packing(self, name: str, shape: Shape) -> None:
         return None
 
-    def read(self, name: str, shape: Shape) -> np.ndarray:
+    def is_fp8(self, name: str) -> bool:
+        return False
+
+    def read(self, name: str, shape: Shape, cut: Cut | None = None) -> np.ndarray:
+        return cut.take(self._whole(name, shape)) if cut else self._whole(name, shape)
+
+    def identify(self, name: str, shape: Shape) -> bytes:
+        return blake3(f"random {name} {shape}".encode()).digest()
+
+    def _whole(self, name: str, shape: Shape) -> np.ndarray:
         start = int.from_bytes(blake3(name.encode()).digest(8), "little") % self._RING
         values = np.empty(math.prod(shape), np.uint16)
         ring = self._ring.view(np.uint16)
@@ -162,8 +186,34 @@ class RandomTensors:
             part[:] = ring[max(-first, 0) :][: part.size]
         return values.view(self._ring.dtype).reshape(shape)
 
-    def identify(self, name: str, values: np.ndarray | Quantised) -> bytes:
-        return blake3(f"random {name} {values.shape}".encode()).digest()
+
+class RoundedTensors:
+    """Other tensors, of which these matrices become FP8 as they are read."""
+
+    def __init__(self, source: Tensors, names: Collection[str]) -> None:
+        self._source, self._names = source, names
+        self.offsets_added, self.check, self.packing = source.offsets_added, source.check, source.packing
+
+    def is_fp8(self, name: str) -> bool:
+        return name in self._names
+
+    def read(self, name: str, shape: Shape, cut: Cut | None = None) -> Values:
+        if name not in self._names:
+            return self._source.read(name, shape, cut)
+
+        def read(blocks: Cut) -> np.ndarray:
+            values = self._source.read(name, shape, blocks)
+            return values if isinstance(values, np.ndarray) else values.dequantise()
+
+        return Fp8.rounded(read, cut or Cut(0, (range(shape[0]),)))
+
+    def identify(self, name: str, shape: Shape) -> bytes:
+        digest = self._source.identify(name, shape)
+        return blake3(b"rounded to fp8" + digest).digest() if name in self._names else digest
+
+
+def _digest(values: np.ndarray) -> bytes:
+    return blake3(values.reshape(-1).view(np.uint8).data, max_threads=blake3.AUTO).digest()
 
 
 def _quantised_names(name: str) -> tuple[str, str, str]:

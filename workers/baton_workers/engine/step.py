@@ -12,6 +12,7 @@ from baton_workers.models.decoder import Model
 from baton_workers.models.mtp import MTP_HIDDEN
 from baton_workers.models.ops import Logprobs, Ops
 from baton_workers.models.parts import Pass
+from baton_workers.models.sharding import Collectives
 
 
 @dataclass
@@ -44,6 +45,7 @@ class Steps:
     model: Model
     ops: Ops
     weights: Mapping[str, Array]
+    collectives: Collectives | None = None
 
     def prefill(self, memory: Memory, layout: Layout) -> Sampled:
         run, hidden = self._forward(memory, layout)
@@ -54,7 +56,7 @@ class Steps:
 
     def score(self, table: Table, hidden: Array, block: Scored) -> Logprobs:
         """After the prefill that gave these hidden states, and before those requests' next step."""
-        run = Pass(self.ops, self.weights, {}, cast(Batch, None))  # Logits depend on no state and no position.
+        run = self._pass(Memory(table, {}), cast(Batch, None))  # Logits depend on no state and no position.
         following = table.tokens[block.slots, table.consumed[block.slots] - block.distances]
         by_token = table._replace(logprobs=block.alternatives)
         return self.ops.logprobs(self.model.logits(run, hidden), by_token, block.indices, following)
@@ -86,7 +88,7 @@ class Steps:
             memory.table = self.ops.add_draft(memory.table, slots, index, tokens)
 
     def _pass(self, memory: Memory, batch: Batch) -> Pass:
-        return Pass(self.ops, self.weights, memory.pools, batch)
+        return Pass(self.ops, self.weights, memory.pools, batch, collectives=self.collectives)
 
     def _forward(self, memory: Memory, layout: Layout) -> tuple[Pass, Array]:
         run = self._pass(memory, Batch.of(layout, memory.table))

@@ -1,6 +1,8 @@
 """Grouped-query softmax attention over a paged cache."""
 
+from copy import copy
 from dataclasses import dataclass
+from typing import Self
 
 from baton_store.snapshot.schema import Kind, StateSpec
 from baton_workers.checkpoint.settings import Settings
@@ -8,6 +10,7 @@ from baton_workers.models.batch import Array
 from baton_workers.models.ops import HeadNorms
 from baton_workers.models.parts import Linear, Norm, Pass, Weight, by_head, merge_heads
 from baton_workers.models.rope import ROPE_TABLE
+from baton_workers.models.sharding import Cut, Rank
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,7 @@ class Attention:
         queries, keys = heads.query * heads.dim, heads.key_value * heads.dim
         self.qkv = Linear(module, width, {"q_proj": queries * (1 + gated), "k_proj": keys, "v_proj": keys}, qkv_bias)
         self.output = Linear(module, queries, {"o_proj": width}, output_bias)
+        self._state_cuts: dict[str, Cut] = {}
 
     def weights(self) -> dict[str, Weight]:
         weights = self.qkv.weights() | self.output.weights()
@@ -55,6 +59,17 @@ class Attention:
     def state(self, dtype: str) -> list[StateSpec]:
         axes = (("key_value", 2), ("head", self.heads.key_value), ("dim", self.heads.dim))
         return [StateSpec(self.pool, Kind.PAGED, axes, dtype)]
+
+    def shard(self, rank: Rank) -> Self:
+        heads, own = self.heads, copy(self)
+        queries, keys = rank.divide(heads.query, "attention heads"), rank.among(heads.key_value, "key-value heads")
+        own.heads = Heads(queries, heads.key_value // keys.degree, heads.dim)
+        own.qkv, own.output = self.qkv.by_rows(rank, {"k_proj": keys, "v_proj": keys}), self.output.by_columns(rank)
+        own._state_cuts = {self.pool: keys.cut(heads.key_value, axis=1)}
+        return own
+
+    def state_cuts(self) -> dict[str, Cut]:
+        return self._state_cuts
 
     def __call__(self, run: Pass, x: Array) -> Array:
         q, k, v = self.qkv.split(run, x)

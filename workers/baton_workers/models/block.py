@@ -1,7 +1,11 @@
 """One pre-norm layer."""
 
+from copy import copy
+from typing import Self
+
 from baton_workers.models.batch import Array
 from baton_workers.models.parts import FeedForward, Mixer, Norm, Pass, Weight
+from baton_workers.models.sharding import Rank
 
 
 class Block:
@@ -20,6 +24,11 @@ class Block:
     def weights(self) -> dict[str, Weight]:
         norms = self.mixer_norm.weights() | self.feed_forward_norm.weights()
         return norms | self.mixer.weights() | self.feed_forward.weights()
+
+    def shard(self, rank: Rank) -> Self:
+        own = copy(self)
+        own.mixer, own.feed_forward = self.mixer.shard(rank), self.feed_forward.shard(rank)
+        return own
 
     def __call__(self, run: Pass, x: Array, residual: Array | None) -> tuple[Array, Array]:
         """The stream is x + residual. Each sum is left to the next norm, which does both in one pass."""

@@ -13,6 +13,7 @@ from baton_workers.models.latent_attention import LatentAttention
 from baton_workers.models.mtp import MtpHead
 from baton_workers.models.parts import Norm, Pass, Weight
 from baton_workers.models.rope import Rope
+from baton_workers.models.sharding import Cut, Rank
 
 LM_HEAD = "lm_head.weight"
 MAX_PAGE_BUDGET = 4096  # Twice the most that a top k of 2,048 can touch.
@@ -32,16 +33,30 @@ class Model:
     settings: Mapping[str, Any] = field(default_factory=dict)  # The family's own part of `identity`.
     scratch_bytes: int = 0  # What its operators need besides their activations.
     page_budget: int | None = None  # As in `Pass`.
+    rank: Rank = field(default_factory=Rank)
 
     def weights(self) -> dict[str, Weight]:
         tables = [self.embeddings] if self.tied else [self.embeddings, LM_HEAD]
-        weights = {name: Weight({name: (self.vocab_size, self.norm.width)}) for name in tables}
+        weights = {name: Weight({name: (self.vocab_size, self.norm.width)}).divided(self.rank) for name in tables}
         for block in self.blocks:
             weights |= block.weights()
         return weights | self.norm.weights() | (self.head.weights() if self.head else {})
 
     def weight_bytes(self, dtype: str) -> int:
         return sum(weight.size_bytes(dtype) for weight in self.weights().values())
+
+    def shard(self, rank: Rank) -> "Model":
+        """What one rank runs. Raises SetupError if the model cannot be divided among that many."""
+        if rank.degree == 1:
+            return self
+        blocks = [block.shard(rank) for block in self.blocks]
+        return replace(self, blocks=blocks, head=self.head and self.head.shard(rank), rank=rank)
+
+    def state_cuts(self) -> dict[str, Cut]:
+        if self.rank.degree == 1:
+            return {}
+        blocks = [*self.blocks, *([self.head.block] if self.head else [])]
+        return {name: cut for block in blocks for name, cut in block.mixer.state_cuts().items()}
 
     def with_page_budget(self, pages: int) -> "Model":
         if not any(isinstance(block.mixer, LatentAttention) and block.mixer.indexer for block in self.blocks):
@@ -69,7 +84,7 @@ class Model:
         return {"norm": [self.norm.eps, float(self.norm.offset)], **rope, **approximation, **self.settings}
 
     def embed(self, run: Pass, ids: Array) -> Array:
-        return run.ops.embed(run.weights[self.embeddings], ids)
+        return (run.ranks if self.rank.degree > 1 else run.ops).embed(run.weights[self.embeddings], ids)
 
     def __call__(self, run: Pass, ids: Array) -> Array:
         """Each token's hidden state, after the final norm."""
@@ -80,4 +95,6 @@ class Model:
         return self.norm(run, x, residual)[0]
 
     def logits(self, run: Pass, hidden: Array) -> Array:
-        return run.ops.linear(hidden, run.weights[self.embeddings if self.tied else LM_HEAD])
+        """All of them, on every rank. So every rank samples the same tokens, and none need be sent."""
+        logits = run.ops.linear(hidden, run.weights[self.embeddings if self.tied else LM_HEAD])
+        return run.ranks.join(logits, self.vocab_size) if self.rank.degree > 1 else logits

@@ -1,15 +1,19 @@
 """Linear attention by the gated delta rule, behind a short convolution."""
 
-import numpy as np
+from copy import copy
+from typing import Self
 
 from baton_store.snapshot.schema import Kind, StateSpec
 from baton_workers.checkpoint.settings import Settings
 from baton_workers.models.batch import TILE_TOKENS, Array, Phase
 from baton_workers.models.ops import DeltaInputs
-from baton_workers.models.parts import Derived, Linear, Norm, Pass, Weight, by_head, merge_heads, split_columns
+from baton_workers.models.parts import Linear, Norm, Pass, Weight, by_head, merge_heads, split_columns
+from baton_workers.models.sharding import Cut, Rank
 
 WINDOWS = "delta.conv"
 STATES = "delta.recurrent"
+
+_QKV = "in_proj_qkv"
 
 
 class GatedDelta:
@@ -24,36 +28,44 @@ class GatedDelta:
         if not 2 <= self.taps <= TILE_TOKENS:
             config.refuse("linear_conv_kernel_dim", f"must be from 2 to {TILE_TOKENS}")
 
-        width, keys, values = (
-            config.size("hidden_size"),
-            self.key_heads * self.key_dim,
-            self.value_heads * self.value_dim,
-        )
-        self.qkv_widths = keys, keys, values
-        self.channels = sum(self.qkv_widths)
+        width, values = config.size("hidden_size"), self.value_heads * self.value_dim
         gates = {"in_proj_z": values, "in_proj_a": self.value_heads, "in_proj_b": self.value_heads}
-        self.input = Linear(module, width, {"in_proj_qkv": self.channels, **gates})
+        self.input = Linear(module, width, {_QKV: sum(self.qkv_widths), **gates})
         self.norm = Norm(f"{module}.norm", self.value_dim, eps)
         self.output = Linear(module, values, {"out_proj": width})
+        self._rank = self._key_rank = Rank()
+
+    @property
+    def qkv_widths(self) -> tuple[int, int, int]:
+        return self.key_heads * self.key_dim, self.key_heads * self.key_dim, self.value_heads * self.value_dim
 
     def weights(self) -> dict[str, Weight]:
-        shapes = {
-            "conv1d.weight": (self.channels, 1, self.taps),
-            "A_log": (self.value_heads,),
-            "dt_bias": (self.value_heads,),
-        }
-        small = {
-            f"{self.module}.{name}": Weight({f"{self.module}.{name}": shape}, "float32")
-            for name, shape in shapes.items()
-        }
-        return self._input_weights() | small | self.norm.weights() | self.output.weights()
+        conv, gates = f"{self.module}.conv1d.weight", [f"{self.module}.{name}" for name in ("A_log", "dt_bias")]
+        taps = {conv: (self.input.outputs[_QKV], 1, self.taps)}
+        small = {conv: Weight(taps, "float32", cuts={conv: self.input.rows[_QKV]} if self.input.rows else {})}
+        for name in gates:
+            small[name] = Weight({name: (self.input.outputs["in_proj_a"],)}, "float32").divided(self._rank)
+        inputs = {self.input.name: self._regrouped_input()} if self.by_key_head else self.input.weights()
+        return inputs | small | self.norm.weights() | self.output.weights()
 
     def state(self, dtype: str) -> list[StateSpec]:
         matrix = (("head", self.value_heads), ("key", self.key_dim), ("value", self.value_dim))
         return [
-            StateSpec(WINDOWS, Kind.SLOT, (("tap", self.taps - 1), ("channel", self.channels)), dtype),
+            StateSpec(WINDOWS, Kind.SLOT, (("tap", self.taps - 1), ("channel", sum(self.qkv_widths))), dtype),
             StateSpec(STATES, Kind.SLOT, matrix, "float32"),
         ]
+
+    def shard(self, rank: Rank) -> Self:
+        own, (keys, _, values) = copy(self), self.qkv_widths
+        own.value_heads = rank.divide(self.value_heads, "linear-attention value heads")
+        own._rank, own._key_rank = rank, rank.among(self.key_heads, "linear-attention key heads")
+        own.key_heads = self.key_heads // own._key_rank.degree
+        channels = own._key_rank.run(keys), own._key_rank.run(keys, start=keys), rank.run(values, start=2 * keys)
+        own.input, own.output = self.input.by_rows(rank, {_QKV: Cut(0, channels)}), self.output.by_columns(rank)
+        return own
+
+    def state_cuts(self) -> dict[str, Cut]:
+        return {WINDOWS: self.input.rows[_QKV]._replace(axis=1), STATES: self.input.rows["in_proj_a"]}
 
     def __call__(self, run: Pass, x: Array) -> Array:
         ops, batch, layer, weights = run.ops, run.batch, self.layer, run.weights
@@ -71,19 +83,23 @@ class GatedDelta:
         out = ops.gated_norm(out, by_head(z, self.value_heads), weights[self.norm.name], self.norm.eps)
         return self.output(run, merge_heads(out))
 
-    def _input_weights(self) -> dict[str, Weight]:
-        if not self.by_key_head:
-            return self.input.weights()
-        rows = {"qkvz": self.channels + self.value_heads * self.value_dim, "ba": 2 * self.value_heads}
+    def _regrouped_input(self) -> Weight:
+        """Each key head has its q, its k, and its value heads' v and z in one tensor, and their b and a in another."""
+        key_heads, value_heads = self.key_heads * self._key_rank.degree, self.value_heads * self._rank.degree
+        group, keys, values = value_heads // key_heads, self.key_dim, self.value_dim
+        stride, own_values = 2 * (keys + group * values), [divmod(head, group) for head in self._rank.run(value_heads)]
 
-        def regroup(matrix: np.ndarray) -> np.ndarray:
-            qkvz, ba = (part.reshape(self.key_heads, -1, matrix.shape[1]) for part in np.split(matrix, [rows["qkvz"]]))
-            b, a = np.split(ba, 2, axis=1)
-            parts = *np.split(qkvz, np.cumsum(self.qkv_widths) // self.key_heads, axis=1), a, b
-            return np.concatenate([part.reshape(-1, matrix.shape[1]) for part in parts])
+        def of_values(stride: int, start: int, size: int) -> list[range]:
+            firsts = (key_head * stride + start + member * size for key_head, member in own_values)
+            return [range(first, first + size) for first in firsts]
 
-        sources = {f"{self.module}.in_proj_{name}.weight": (size, self.input.inputs) for name, size in rows.items()}
-        return {self.input.name: Weight(sources, derived=Derived((sum(rows.values()), self.input.inputs), regroup))}
+        firsts = [head * stride + start for start in (0, keys) for head in self._key_rank.run(key_heads)]
+        qk = [range(first, first + keys) for first in firsts]
+        v, z = (of_values(stride, 2 * keys + start, values) for start in (0, group * values))
+        b, a = (of_values(2 * group, start, 1) for start in (0, group))
+        qkvz, ba, width = f"{self.module}.in_proj_qkvz.weight", f"{self.module}.in_proj_ba.weight", self.input.inputs
+        sources = {qkvz: (key_heads * stride, width), ba: (2 * value_heads, width)}
+        return Weight(sources, cuts={qkvz: Cut(0, (*qk, *v, *z)), ba: Cut(0, (*a, *b))}, product="dense")
 
     def _verify(self, run: Pass, conv_input: Array, inputs: DeltaInputs) -> Array:
         """A recurrence cannot be rewound, so this layer's state waits until the accepted tokens are known."""

@@ -1,6 +1,8 @@
 """Linear attention with a forget gate for each key channel: S ← diag(f)·S + k vᵀ. GLA and HGRN2 feed it differently."""
 
-from dataclasses import dataclass
+from copy import copy
+from dataclasses import dataclass, field, replace
+from typing import Self
 
 import numpy as np
 
@@ -8,6 +10,7 @@ from baton_store.snapshot.schema import Kind, StateSpec
 from baton_workers.models.batch import Array, Phase
 from baton_workers.models.ops import GlaInputs, GlaRule
 from baton_workers.models.parts import Derived, Linear, Norm, Pass, Weight, by_head, merge_heads
+from baton_workers.models.sharding import Cut, Rank
 
 STATES = "gla.recurrent"
 
@@ -22,10 +25,17 @@ class Recurrence:
     key_dim: int
     value_dim: int
     rule: GlaRule
+    rank: Rank = field(default_factory=Rank)
 
     def state(self, dtype: str) -> list[StateSpec]:
         matrix = (("head", self.heads), ("key", self.key_dim), ("value", self.value_dim))
         return [StateSpec(STATES, Kind.SLOT, matrix, "float32")]
+
+    def shard(self, rank: Rank) -> Self:
+        return replace(self, heads=rank.divide(self.heads, "heads"), rank=rank)
+
+    def state_cuts(self) -> dict[str, Cut]:
+        return {STATES: self.rank.cut(self.heads * self.rank.degree)}
 
     def __call__(self, run: Pass, inputs: GlaInputs) -> Array:
         states, layer = run.pools[STATES], self.layer
@@ -39,11 +49,20 @@ class Recurrence:
         return out
 
 
-class Gla:
+class _Recurrent:
+    recurrence: Recurrence
+
+    def state(self, dtype: str) -> list[StateSpec]:
+        return self.recurrence.state(dtype)
+
+    def state_cuts(self) -> dict[str, Cut]:
+        return self.recurrence.state_cuts()
+
+
+class Gla(_Recurrent):
     def __init__(self, module: str, width: int, recurrence: Recurrence, kv_heads: int, norm: Norm, gated: bool) -> None:
         """`norm` is each head's. If `gated`, a projection of the input gates the output."""
-        self.recurrence, self.state = recurrence, recurrence.state
-        self.kv_heads, self.norm = kv_heads, norm
+        self.recurrence, self.kv_heads, self.norm = recurrence, kv_heads, norm
         heads, keys, values = recurrence.heads, recurrence.key_dim, recurrence.value_dim
         outputs = {"q_proj": heads * keys, "k_proj": kv_heads * keys, "v_proj": kv_heads * values}
         self.input = Linear(module, width, outputs | ({"g_proj": heads * values} if gated else {}))
@@ -54,6 +73,13 @@ class Gla:
     def weights(self) -> dict[str, Weight]:
         forget = self.forget_down.weights() | self.forget_up.weights()
         return self.input.weights() | forget | self.norm.weights() | self.output.weights()
+
+    def shard(self, rank: Rank) -> Self:
+        own = copy(self)
+        own.recurrence, keys = self.recurrence.shard(rank), rank.among(self.kv_heads, "key-value heads")
+        own.kv_heads, own.forget_up = self.kv_heads // keys.degree, self.forget_up.by_rows(keys)
+        own.input, own.output = self.input.by_rows(rank, {"k_proj": keys, "v_proj": keys}), self.output.by_columns(rank)
+        return own
 
     def __call__(self, run: Pass, x: Array) -> Array:
         heads, norm = self.recurrence.heads, self.norm
@@ -67,11 +93,10 @@ class Gla:
         return self.output(run, out.reshape(len(x), -1))
 
 
-class Hgrn2:
+class Hgrn2(_Recurrent):
     def __init__(self, module: str, recurrence: Recurrence, like: Norm, bounded_layers: int) -> None:
         """`bounded_layers` is how many layers share the lower bounds of forget gates, or 0 if there are none."""
-        self.recurrence, self.state = recurrence, recurrence.state
-        self.bounded_layers, self.bound = bounded_layers, f"{module}.lower_bound"
+        self.recurrence, self.bounded_layers, self.bound = recurrence, bounded_layers, f"{module}.lower_bound"
         self.input = Linear(module, like.width, dict.fromkeys(["q_proj", "i_proj", "f_proj"], like.width))
         self.norm = like.named(f"{module}.g_norm")
         self.output = Linear(module, like.width, {"o_proj": like.width})
@@ -81,13 +106,21 @@ class Hgrn2:
         if self.bounded_layers:
             derived = Derived((self.recurrence.heads, self.recurrence.key_dim), self._lower_bound)
             sources = {_LOWER_BOUNDS: (self.bounded_layers, self.norm.width)}
-            weights[self.bound] = Weight(sources, "float32", derived=derived)
+            weights[self.bound] = Weight(sources, "float32", derived=derived).divided(self.recurrence.rank, axis=1)
         return weights
+
+    def shard(self, rank: Rank) -> Self:
+        """Its norm spans all heads, so the ranks join those first, and each then computes the whole output."""
+        own = copy(self)
+        own.recurrence, own.input = self.recurrence.shard(rank), self.input.by_rows(rank)
+        return own
 
     def __call__(self, run: Pass, x: Array) -> Array:
         q, v, forget = (by_head(part, self.recurrence.heads) for part in self.input.split(run, x))
-        out = self.recurrence(run, GlaInputs(q, None, v, forget, run.weights.get(self.bound)))
-        return self.output(run, self.norm(run, merge_heads(out))[0])
+        out = merge_heads(self.recurrence(run, GlaInputs(q, None, v, forget, run.weights.get(self.bound))))
+        if self.recurrence.rank.degree > 1:
+            out = run.ranks.join(out, self.norm.width)
+        return self.output(run, self.norm(run, out)[0])
 
     def _lower_bound(self, logits: np.ndarray) -> np.ndarray:
         """A softmax over layers shares out each channel's bound, which is 0 in the first layer and grows with depth."""

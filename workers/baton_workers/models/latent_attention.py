@@ -3,7 +3,9 @@
 A head's key projection is applied to its query instead, and its value projection to its result.
 """
 
-from dataclasses import dataclass
+from copy import copy
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 
@@ -13,6 +15,7 @@ from baton_workers.models.batch import Array
 from baton_workers.models.indexer import Indexer
 from baton_workers.models.parts import Derived, Linear, Norm, Pass, Weight, by_head, merge_heads, split_columns
 from baton_workers.models.rope import ROPE_TABLE
+from baton_workers.models.sharding import Cut, Rank
 
 _EPS = 1e-6  # Of the two low-rank norms, whatever the config says of the others.
 
@@ -50,6 +53,7 @@ class LatentAttention:
         self.query = Linear(module, heads.query_rank, {"q_b_proj": queries})
         self.norm = Norm(f"{module}.kv_a_layernorm", heads.rank, _EPS)
         self.output = Linear(module, heads.count * heads.value, {"o_proj": width})
+        self._rank = Rank()
 
     def weights(self) -> dict[str, Weight]:
         weights = self.input.weights() | self.norm.weights() | self._absorbed() | self.output.weights()
@@ -61,6 +65,18 @@ class LatentAttention:
         """A row is the latent, then the first member of each rotary pair, then the second."""
         latents = StateSpec(self.pool, Kind.PAGED, (("dim", self.heads.rank + self.heads.rotary),), dtype)
         return [latents, *(self.indexer.state(dtype) if self.indexer else [])]
+
+    def shard(self, rank: Rank) -> Self:
+        own = copy(self)
+        own.heads, own._rank = replace(self.heads, count=rank.divide(self.heads.count, "attention heads")), rank
+        own.query, own.output = self.query.by_rows(rank), self.output.by_columns(rank)
+        if not self.heads.query_rank:
+            own.input = self.input.by_rows(rank, {"kv_a_proj_with_mqa": Rank()})
+        return own
+
+    def state_cuts(self) -> dict[str, Cut]:
+        """Every head reads the same latents and the same selection, so every rank computes and keeps them all."""
+        return {}
 
     def __call__(self, run: Pass, x: Array) -> Array:
         ops, batch, heads, caches, rope = run.ops, run.batch, self.heads, run.pools[self.pool], run.weights[ROPE_TABLE]
@@ -92,8 +108,9 @@ class LatentAttention:
         def values(matrix: np.ndarray) -> np.ndarray:
             return matrix.reshape(count, -1, rank)[:, plain:]
 
-        source = {f"{self.module}.kv_b_proj.weight": (count * (plain + value), rank)}
+        rows = self._rank.degree * count * (plain + value)
+        stored = Weight({f"{self.module}.kv_b_proj.weight": (rows, rank)}).divided(self._rank)
         return {
-            f"{self.module}.keys": Weight(source, derived=Derived((count, rank, plain), keys), outputs=count * rank),
-            f"{self.module}.values": Weight(source, derived=Derived((count, value, rank), values)),
+            f"{self.module}.keys": replace(stored, derived=Derived((count, rank, plain), keys), outputs=count * rank),
+            f"{self.module}.values": replace(stored, derived=Derived((count, value, rank), values)),
         }

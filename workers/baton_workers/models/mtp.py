@@ -4,13 +4,15 @@ Its row t reads the model's output at t and the token at t + 1, and predicts the
 that guess, it goes on to the next. It has its own paged cache.
 """
 
+from copy import copy
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from baton_store.snapshot.schema import Kind, StateSpec
 from baton_workers.models.batch import Array
 from baton_workers.models.block import Block
 from baton_workers.models.parts import Linear, Norm, Pass, Weight
+from baton_workers.models.sharding import Rank
 
 MTP_CACHE = "mtp.kv"
 MTP_HIDDEN = "mtp.hidden"  # The head's output at the last consumed token, from which drafting starts.
@@ -44,6 +46,11 @@ class MtpHead:
     def state(self, dtype: str) -> list[StateSpec]:
         hidden = StateSpec(MTP_HIDDEN, Kind.SLOT, (("dim", self.norm.width),), dtype)
         return [replace(spec, speculative=True) for spec in (*self.block.mixer.state(dtype), hidden)]
+
+    def shard(self, rank: Rank) -> Self:
+        own = copy(self)
+        own.block = self.block.shard(rank)
+        return own
 
     def __call__(self, run: Pass, next_embeddings: Array, hidden: Array) -> Array:
         next_embeddings, _ = self.embedding_norm(run, next_embeddings)

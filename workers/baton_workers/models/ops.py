@@ -65,6 +65,18 @@ class ExpertWeights(NamedTuple):
     down: Array  # [expert × width, inner]
 
 
+MOST_WIDENED = 1 << 26  # The weights of an FP8 matrix that an operator may widen at a time.
+
+
+class Fp8Weight(NamedTuple):
+    """What `linear` and `moe` get in place of a matrix, on a back end that keeps FP8."""
+
+    codes: Array  # uint8 [row, column]: the bits of e4m3 numbers.
+    scales: Array  # float32 [row, column / group]
+    group: int
+    rest: Array | None  # Further rows, in the model's dtype. Experts have none.
+
+
 class Selection(NamedTuple):
     """What each token attends to in a sparse layer: its list of pages if it has one, else just the chosen positions."""
 

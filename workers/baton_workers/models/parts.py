@@ -2,14 +2,16 @@
 
 import math
 from collections.abc import Callable, Mapping
+from copy import copy
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol, Self
 
 import numpy as np
 
 from baton_store.snapshot.schema import DTYPES, StateSpec
 from baton_workers.models.batch import Array, Batch, Commit, Pools
 from baton_workers.models.ops import ModelOps, Selection
+from baton_workers.models.sharding import Collectives, Cut, Rank
 
 
 class Derived(NamedTuple):
@@ -28,13 +30,24 @@ class Weight:
     offset: float = 0  # Added as it loads.
     derived: Derived | None = None
     outputs: int | None = None  # How many values using it makes for a token. One for each row, unless given.
+    cuts: Mapping[str, Cut] = field(default_factory=dict)  # Of those sources that are not taken whole.
+    product: Literal["dense", "experts"] | None = None  # If `linear` or `moe` multiplies by it, and nothing else does.
 
     @property
     def shape(self) -> tuple[int, ...]:
         if self.derived:
             return self.derived.shape
-        shapes = list(self.sources.values())
+        shapes = list(map(self.part_shape, self.sources))
         return sum(shape[0] for shape in shapes), *shapes[0][1:]
+
+    def part_shape(self, source: str) -> tuple[int, ...]:
+        return self.cuts[source].shape_of(self.sources[source]) if source in self.cuts else self.sources[source]
+
+    def divided(self, rank: Rank, axis: int = 0) -> "Weight":
+        """With the rank's share of each source."""
+        if rank.degree == 1:
+            return self
+        return replace(self, cuts={name: rank.cut(shape[axis], axis) for name, shape in self.sources.items()})
 
     @property
     def may_stay_quantised(self) -> bool:
@@ -55,6 +68,12 @@ class Pass:
     commits: list[Commit] = field(default_factory=list)  # Filled while verifying.
     selections: dict[str, Selection] = field(default_factory=dict)  # The latest for the layers of each pool.
     page_budget: int | None = None  # If given, sparse attention decodes by whole pages, at most this many.
+    collectives: Collectives | None = None  # For a sharded model.
+
+    @property
+    def ranks(self) -> Collectives:
+        assert self.collectives, "a sharded model needs its back end's collectives"
+        return self.collectives
 
 
 class Mixer(Protocol):
@@ -63,11 +82,18 @@ class Mixer(Protocol):
     def state(self, dtype: str) -> list[StateSpec]:
         """Of this layer alone. Layers that declare the same name share a pool."""
 
+    def shard(self, rank: Rank) -> Self: ...
+
+    def state_cuts(self) -> dict[str, Cut]:
+        """What a shard holds of one row of each state. It holds all of those that are not named."""
+
     def __call__(self, run: Pass, x: Array) -> Array: ...
 
 
 class FeedForward(Protocol):
     def weights(self) -> dict[str, Weight]: ...
+
+    def shard(self, rank: Rank) -> Self: ...
 
     def __call__(self, run: Pass, x: Array) -> Array: ...
 
@@ -80,6 +106,9 @@ class Linear:
     inputs: int
     outputs: Mapping[str, int]  # By projection.
     bias: bool = False
+    rows: Mapping[str, Cut] = field(default_factory=dict)  # Of each projection that a rank computes only a part of.
+    columns: Rank | None = None  # If it multiplies by only this rank's share of the inputs.
+    sums: bool = False  # Whether it then adds up the ranks' results.
 
     @property
     def name(self) -> str:
@@ -87,18 +116,36 @@ class Linear:
 
     def weights(self) -> dict[str, Weight]:
         rows = {f"{self.module}.{projection}": size for projection, size in self.outputs.items()}
-        weights = {self.name: Weight({f"{name}.weight": (size, self.inputs) for name, size in rows.items()})}
-        if self.bias:
-            weights[f"{self.name}.bias"] = Weight({f"{name}.bias": (size,) for name, size in rows.items()})
-        return weights
+
+        def joined(kind: str, *columns: int) -> Weight:
+            cuts = {f"{self.module}.{projection}.{kind}": cut for projection, cut in self.rows.items()}
+            return Weight({f"{name}.{kind}": (size, *columns) for name, size in rows.items()}, cuts=cuts)
+
+        matrix = replace(joined("weight", self.inputs), product="dense")
+        weights = {self.name: matrix.divided(self.columns, axis=1) if self.columns else matrix}
+        return weights | ({f"{self.name}.bias": joined("bias")} if self.bias else {})
+
+    def by_rows(self, rank: Rank, but: Mapping[str, Rank | Cut] | None = None) -> "Linear":
+        """Each rank computes its share of each projection, unless that has another rank or a cut of its own."""
+        shares = dict.fromkeys(self.outputs, rank) | dict(but or {})
+        rows = {name: by.cut(self.outputs[name]) if isinstance(by, Rank) else by for name, by in shares.items()}
+        return replace(self, rows=rows)
+
+    def by_columns(self, rank: Rank, sums: bool = True) -> "Linear":
+        return replace(self, columns=rank, sums=sums)
 
     def __call__(self, run: Pass, x: Array) -> Array:
         name = self.name
-        return run.ops.linear(x, run.weights[name], run.weights[f"{name}.bias"] if self.bias else None)
+        weight, bias = run.weights[name], run.weights[f"{name}.bias"] if self.bias else None
+        if not self.sums:
+            return run.ops.linear(x, weight, bias)
+        total = run.ranks.sum(run.ops.linear(x, weight))
+        return total if bias is None else total + bias
 
     def split(self, run: Pass, x: Array) -> list[Array]:
         """Each projection's result, as a view."""
-        return split_columns(self(run, x), *self.outputs.values())
+        widths = (self.rows[name].size if name in self.rows else size for name, size in self.outputs.items())
+        return split_columns(self(run, x), *widths)
 
 
 @dataclass(frozen=True)
@@ -128,6 +175,12 @@ class SwiGlu:
 
     def weights(self) -> dict[str, Weight]:
         return self.gate_up.weights() | self.down.weights()
+
+    def shard(self, rank: Rank, sums: bool = True) -> Self:
+        rank.divide(self.down.inputs, "feed-forward channels")
+        own = copy(self)
+        own.gate_up, own.down = self.gate_up.by_rows(rank), self.down.by_columns(rank, sums)
+        return own
 
     def __call__(self, run: Pass, x: Array) -> Array:
         return self.down(run, run.ops.swiglu(self.gate_up(run, x)))

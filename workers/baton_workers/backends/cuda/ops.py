@@ -1,4 +1,4 @@
-"""The operators as Triton kernels. Matrix products, lookups and copies stay with PyTorch."""
+"""The operators as Triton kernels. Unquantised matrix products, lookups and copies stay with PyTorch."""
 
 from torch import Tensor
 
@@ -9,6 +9,7 @@ from baton_workers.backends.cuda.kernels import (
     delta_recurrent,
     elementwise,
     experts,
+    fp8,
     gla,
     indexer,
     latent,
@@ -18,7 +19,7 @@ from baton_workers.backends.cuda.kernels import rope as rotary
 from baton_workers.backends.cuda.kernels import table as request_table
 from baton_workers.backends.reference.ops import ReferenceOps
 from baton_workers.models.batch import Batch, Layout, Phase, Table
-from baton_workers.models.ops import DeltaInputs, GlaInputs, GlaRule, HeadNorms, Selection
+from baton_workers.models.ops import DeltaInputs, Fp8Weight, GlaInputs, GlaRule, HeadNorms, Selection
 
 
 class TritonOps(ReferenceOps):
@@ -32,6 +33,13 @@ class TritonOps(ReferenceOps):
     sample = staticmethod(sampling.sample)
     logprobs = staticmethod(sampling.logprobs)
     count_kept = staticmethod(request_table.count_kept)
+
+    def __init__(self, saves_states: bool = False, keeps_fp8: bool = True) -> None:
+        super().__init__(saves_states)
+        self.keeps_fp8 = keeps_fp8
+
+    def linear(self, x: Tensor, weight: Tensor | Fp8Weight, bias: Tensor | None = None) -> Tensor:
+        return fp8.linear(x, weight, bias) if isinstance(weight, Fp8Weight) else super().linear(x, weight, bias)
 
     def rope_and_cache(
         self, q: Tensor, k: Tensor, v: Tensor, norms: HeadNorms | None, rope: Tensor, cache: Tensor, batch: Batch

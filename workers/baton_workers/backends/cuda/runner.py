@@ -9,9 +9,17 @@ import torch
 from torch import Tensor
 
 from baton_store.snapshot.schema import StateSpec
-from baton_workers.backends.base import DEVICE_SHARE, HOST_PREFILL_TOKENS, LOADING_SHARE, Progress
+from baton_workers.backends.base import (
+    CUDA_PREFILL_TOKENS,
+    CUDA_RUNTIME_BYTES,
+    DEVICE_SHARE,
+    HOST_PREFILL_TOKENS,
+    LOADING_SHARE,
+    Progress,
+)
 from baton_workers.backends.cuda.graphs import DecodeGraphs
 from baton_workers.backends.cuda.ops import TritonOps
+from baton_workers.backends.reference.collectives import TorchCollectives, connect
 from baton_workers.backends.reference.ops import ReferenceOps
 from baton_workers.backends.reference.runner import TorchRunner, all_emitted, load_on_host
 from baton_workers.backends.reference.storage import Storage, to_numpy
@@ -20,17 +28,16 @@ from baton_workers.engine.plan import Outcome, Place, Plan, Row
 from baton_workers.engine.step import Sampled
 from baton_workers.engine.warm_up import warm_up
 from baton_workers.errors import SetupError
-from baton_workers.models.ops import Logprobs, Ops
-
-_RUNTIME_BYTES = 3 << 29  # A process's CUDA context, kernels, graphs and cuBLAS workspaces.
-_PREFILL_TOKENS = 8192
+from baton_workers.models.ops import Logprobs
 
 
 class CudaRunner(TorchRunner):
     asynchronous = True
 
-    def __init__(self, config: EngineConfig, ops: Ops, progress: Progress) -> None:
-        super().__init__(config, ops, torch.device("cuda"), _budget(config), _PREFILL_TOKENS, progress)
+    def __init__(
+        self, config: EngineConfig, ops: ReferenceOps, collectives: TorchCollectives | None, progress: Progress
+    ) -> None:
+        super().__init__(config, ops, collectives, torch.device("cuda"), _budget(config), CUDA_PREFILL_TOKENS, progress)
         self._transfer = threading.local()
         drafts = self.speculation.drafts
         progress("compiling kernels", LOADING_SHARE)
@@ -109,8 +116,9 @@ def _to_host(tensor: Tensor) -> Tensor:
     return tensor.to("cpu", non_blocking=True)
 
 
-def _ops(config: EngineConfig) -> Ops:
-    return (ReferenceOps if config.plain_operators else TritonOps)(bool(config.saves_states))
+def _ops(config: EngineConfig, has_fp8: bool = True) -> ReferenceOps:
+    saves_states = bool(config.saves_states)
+    return ReferenceOps(saves_states) if config.plain_operators else TritonOps(saves_states, has_fp8)
 
 
 def _budget(config: EngineConfig) -> int:
@@ -119,7 +127,7 @@ def _budget(config: EngineConfig) -> int:
     share = config.memory_bytes or int(total * DEVICE_SHARE / config.device_sharers)
     if config.memory_bytes and share > free:
         raise SetupError(f"--worker-memory is {share / 2**30:.1f} GiB, but the GPU has {free / 2**30:.1f} GiB free")
-    return min(share, free) - _RUNTIME_BYTES
+    return min(share, free) - CUDA_RUNTIME_BYTES
 
 
 def load_cuda(config: EngineConfig, progress: Progress) -> TorchRunner:
@@ -129,11 +137,14 @@ def load_cuda(config: EngineConfig, progress: Progress) -> TorchRunner:
     if torch.cuda.get_device_capability() < (8, 0):
         raise SetupError(f"the cuda back end needs an Ampere or newer GPU, not the {torch.cuda.get_device_name()}")
     torch.set_num_threads(1)  # The host only copies, and idle threads that spin would slow the step loop.
-    if config.plain_operators:  # They read lengths back from the device, so no graph can hold them.
-        runner = TorchRunner(config, _ops(config), torch.device("cuda"), _budget(config), HOST_PREFILL_TOKENS, progress)
+    device, ops = torch.device("cuda"), _ops(config, has_fp8=torch.cuda.get_device_capability() >= (8, 9))
+    collectives = connect(config, device)
+    # Plain operators read lengths back from the device, and gloo goes through the host, so no graph can hold either.
+    if config.plain_operators or (collectives and not collectives.on_device):
+        runner = TorchRunner(config, ops, collectives, device, _budget(config), HOST_PREFILL_TOKENS, progress)
         warm_up(runner, [(1, 2)])
         return runner
-    return CudaRunner(config, _ops(config), progress)
+    return CudaRunner(config, ops, collectives, progress)
 
 
 def load_simulated(config: EngineConfig, progress: Progress) -> TorchRunner:

@@ -50,7 +50,14 @@ class MlxRunner(LoadedModel):
     def __init__(self, config: EngineConfig, recurrence: PlainRecurrence, budget: int, progress: Progress) -> None:
         spare = int(budget * _CACHE_SHARE)
         mx.set_cache_limit(spare)
-        super().__init__(config, budget - spare, HOST_PREFILL_TOKENS, arrays.place, progress, arrays.place_quantised)
+        super().__init__(
+            config,
+            budget - spare,
+            HOST_PREFILL_TOKENS,
+            [arrays.place],
+            progress,
+            place_quantised=arrays.place_quantised,
+        )
         self.device_name = str(mx.device_info()["device_name"]) if mx.metal.is_available() else "CPU"
         self.has_kernels = isinstance(recurrence, MetalRecurrence)
         self._recurrence, self._saves_states = recurrence, bool(config.saves_states)

@@ -21,6 +21,8 @@ from baton_workers.models.ops import (
 
 
 class ReferenceOps:
+    keeps_fp8 = False
+
     def __init__(self, saves_states: bool = False) -> None:
         self.saves_states = saves_states
 

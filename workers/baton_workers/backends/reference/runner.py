@@ -10,6 +10,7 @@ from torch import Tensor
 
 from baton_store.snapshot.schema import StateSpec
 from baton_workers.backends.base import HOST_PREFILL_TOKENS, LOADING_SHARE, LoadedModel, Progress, host_budget
+from baton_workers.backends.reference.collectives import TorchCollectives, connect
 from baton_workers.backends.reference.ops import ReferenceOps
 from baton_workers.backends.reference.storage import TORCH_DTYPES, Storage, from_numpy, to_numpy
 from baton_workers.config import EngineConfig
@@ -21,20 +22,27 @@ from baton_workers.engine.step import Sampled, Scored, Steps
 from baton_workers.engine.warm_up import warm_up
 from baton_workers.host import usable_cores
 from baton_workers.models.batch import Array, Layout, Phase, pack_layout
-from baton_workers.models.ops import Logprobs, Ops
+from baton_workers.models.ops import Logprobs
 
 
 class TorchRunner(LoadedModel):
     asynchronous = False
 
     def __init__(
-        self, config: EngineConfig, ops: Ops, device: torch.device, budget: int, prefill_tokens: int, progress: Progress
+        self,
+        config: EngineConfig,
+        ops: ReferenceOps,
+        collectives: TorchCollectives | None,
+        device: torch.device,
+        budget: int,
+        prefill_tokens: int,
+        progress: Progress,
     ) -> None:
         def place(arrays: list[np.ndarray], dtype: str) -> Tensor:
             return torch.cat([from_numpy(array).to(device).to(TORCH_DTYPES[dtype]) for array in arrays])
 
-        super().__init__(config, budget, prefill_tokens, place, progress)
-        self.steps = Steps(self.model, ops, self.weights)
+        super().__init__(config, budget, prefill_tokens, [place], progress, keeps_fp8=ops.keeps_fp8)
+        self.steps = Steps(self.model, ops, self.weights, collectives)
         self.device_name = torch.cuda.get_device_name() if device.type == "cuda" else "CPU"
         self.has_kernels = type(ops) is not ReferenceOps
         self.storage = self._allocate(device)
@@ -113,10 +121,11 @@ def all_emitted(
     return with_next_drafts(plan, emitted_rows(plan, decoded, None) + prefills, drafts)
 
 
-def load_on_host(config: EngineConfig, ops: Ops, progress: Progress) -> TorchRunner:
+def load_on_host(config: EngineConfig, ops: ReferenceOps, progress: Progress) -> TorchRunner:
     cores = min(psutil.cpu_count(logical=False) or 1, usable_cores())
     torch.set_num_threads(max(cores // config.device_sharers, 1))
-    return TorchRunner(config, ops, torch.device("cpu"), host_budget(config), HOST_PREFILL_TOKENS, progress)
+    host = torch.device("cpu")
+    return TorchRunner(config, ops, connect(config, host), host, host_budget(config), HOST_PREFILL_TOKENS, progress)
 
 
 def load_cpu(config: EngineConfig, progress: Progress) -> TorchRunner:

@@ -14,7 +14,7 @@ from baton_workers.engine.plan import Admission, Copy, PageGrant, Place
 from baton_workers.engine.step import Memory
 from baton_workers.models.batch import MAX_DRAFTS, PADDING_SLOT, Table, mask_words
 
-TORCH_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
+TORCH_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "uint8": torch.uint8}
 
 # Blobs arrive as immutable bytes, which are only ever copied from.
 warnings.filterwarnings("ignore", "The given NumPy array is not writable", module=__name__)

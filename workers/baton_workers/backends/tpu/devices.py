@@ -1,43 +1,44 @@
-"""Finds JAX's device and this worker's share of its memory. Both are settled before JAX first opens a device."""
+"""Finds JAX's devices and this worker's share of their memory. Both are settled before JAX first opens a device."""
 
 import ctypes
 import os
+from contextlib import suppress
 from importlib.util import find_spec
 from typing import Any
 
 import jax
 
-from baton_workers.backends.base import DEVICE_SHARE, host_budget
+from baton_workers.backends.base import DEVICE_SHARE, XLA_SHARE, host_budget
+from baton_workers.backends.tpu.mesh import Mesh
 from baton_workers.config import EngineConfig
 from baton_workers.errors import SetupError
 
 _RUNTIME_BYTES = 3 << 28  # A process's CUDA context and libraries, which JAX's allocator does not count.
-_PLANNED_SHARE = 0.85  # Of the allocator's limit. The rest is for XLA's temporaries, and gaps between arrays.
 
 
-def default_device(config: EngineConfig) -> Any:
+def default_mesh(config: EngineConfig) -> Mesh:
     _limit_gpu_memory(config)
     if find_spec("libtpu") and not _tpu_chips():
         _keep_libtpu_quiet()
         if not find_spec("jax_plugins"):
-            return host_device()
-    return _first_device(config.backend, None)
+            return host_mesh(config)
+    return _mesh(config, None)
 
 
-def host_device() -> Any:
+def host_mesh(config: EngineConfig) -> Mesh:
     if not jax.config.jax_platforms:  # type: ignore[attr-defined]
         jax.config.update("jax_platforms", "cpu")  # Or JAX would open every accelerator too.
     if find_spec("libtpu") and not _tpu_chips():
         _keep_libtpu_quiet()
-    return _first_device("JAX", "cpu")
+    return _mesh(config, "cpu")
 
 
-def tpu_device() -> Any:
+def tpu_mesh(config: EngineConfig) -> Mesh:
     if not find_spec("libtpu"):
         raise SetupError("the tpu back end cannot run: libtpu is not installed: pip install '.[tpu]'")
     if not _tpu_chips():
         raise SetupError("the tpu back end cannot run: this machine has no TPU")
-    return _first_device("tpu", "tpu")
+    return _mesh(config, "tpu")
 
 
 def budget(config: EngineConfig, device: Any) -> int:
@@ -51,14 +52,21 @@ def budget(config: EngineConfig, device: Any) -> int:
     if device.platform == "tpu" and (config.memory_bytes or 0) > limit:
         wanted = f"{(config.memory_bytes or 0) / 2**30:.1f} GiB"
         raise SetupError(f"--worker-memory is {wanted}, but the TPU has {limit / 2**30:.1f} GiB")
-    return int(min(config.memory_bytes or limit, limit) * _PLANNED_SHARE)
+    return int(min(config.memory_bytes or limit, limit) * XLA_SHARE)
 
 
-def _first_device(backend: str, platform: str | None) -> Any:
+def _mesh(config: EngineConfig, platform: str | None) -> Mesh:
+    degree = config.tensor_parallel
+    if degree > max(jax.config.jax_num_cpu_devices, 1):  # type: ignore[attr-defined]
+        with suppress(RuntimeError):  # JAX has opened its devices already.
+            jax.config.update("jax_num_cpu_devices", degree)
     try:
-        return jax.local_devices(backend=platform)[0]
+        found = jax.local_devices(backend=platform)
     except RuntimeError as error:
-        raise SetupError(f"the {backend} back end cannot run: {error}") from None
+        raise SetupError(f"the {config.backend} back end cannot run: {error}") from None
+    if len(found) < degree:
+        raise SetupError(f"--tensor-parallel {degree} needs as many devices on one host, and JAX finds {len(found)}")
+    return Mesh(found[:degree])
 
 
 def _tpu_chips() -> int:

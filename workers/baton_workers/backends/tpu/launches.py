@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from jax import Array
 
+from baton_workers.backends.tpu.mesh import MeshCollectives
 from baton_workers.backends.tpu.tiles import Bucket
 from baton_workers.engine.capacity import Capacity
 from baton_workers.engine.plan import Row
@@ -24,18 +25,21 @@ class PureSteps:
 
     def step(self, bucket: Bucket, memory: Memory, weights: Mapping[str, Array], rows: Array) -> tuple[Memory, Sampled]:
         """A verify step goes on to draft. After a prefill that is left to `draft`, as only some rows need it."""
-        steps = Steps(self.model, self.ops, weights)
+        steps = self._with(weights)
         sampled = (steps.prefill if bucket.phase is Phase.PREFILL else steps.decode)(memory, bucket.layout(rows))
         if bucket.phase is Phase.VERIFY:
             memory = self.draft(bucket.width - 1, memory, weights, rows.at[1].min(1))
         return memory, sampled
 
     def draft(self, count: int, memory: Memory, weights: Mapping[str, Array], rows: Array) -> Memory:
-        Steps(self.model, self.ops, weights).draft(memory, Bucket.decode(rows.shape[1]).layout(rows), count)
+        self._with(weights).draft(memory, Bucket.decode(rows.shape[1]).layout(rows), count)
         return memory
 
     def score(self, table: Table, weights: Mapping[str, Array], hidden: Array, block: Array) -> Logprobs:
-        return Steps(self.model, self.ops, weights).score(table, hidden, Scored(*block))
+        return self._with(weights).score(table, hidden, Scored(*block))
+
+    def _with(self, weights: Mapping[str, Array]) -> Steps:
+        return Steps(self.model, self.ops, weights, MeshCollectives())
 
 
 def prefill_buckets(capacity: Capacity) -> list[Bucket]:

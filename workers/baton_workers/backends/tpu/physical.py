@@ -1,6 +1,5 @@
 """How arrays lie on the device, where the obvious way would make XLA copy a whole one to reach a few of its rows."""
 
-import math
 from dataclasses import dataclass, field
 
 import jax
@@ -8,9 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from baton_store.snapshot.schema import StateSpec
-
-LANES = 128  # The width of a TPU's vectors.
+from baton_workers.backends.tpu.padding import LANES
 
 
 def pool_dtype(dtype: str, platform: str) -> str:
@@ -19,12 +16,6 @@ def pool_dtype(dtype: str, platform: str) -> str:
     Operators `view` what they take from a pool or put in it, which costs nothing where the dtypes are the same.
     """
     return "uint16" if (dtype, platform) == ("bfloat16", "cpu") else dtype
-
-
-def page_columns(spec: StateSpec) -> int:
-    """A kernel can copy a page only if its rows are whole vectors, so a row that is one latent or key is padded."""
-    size = math.prod(spec.shape)
-    return size + -size % LANES if len(spec.shape) == 1 else size
 
 
 def take_rows(pool: Array, slots: Array) -> Array:

@@ -17,11 +17,13 @@ import jax
 import numpy as np
 
 from baton_store.snapshot.schema import DTYPES, Kind, StateSpec, row_bytes
-from baton_workers.backends.base import HOST_PREFILL_TOKENS, LOADING_SHARE, LoadedModel, Progress
+from baton_workers.backends.base import HOST_PREFILL_TOKENS, LOADING_SHARE, XLA_PREFILL_TOKENS, LoadedModel, Progress
 from baton_workers.backends.tpu import devices
 from baton_workers.backends.tpu.launches import PureSteps, decode_buckets, launches, prefill_buckets
+from baton_workers.backends.tpu.mesh import Mesh
 from baton_workers.backends.tpu.ops import XlaOps
-from baton_workers.backends.tpu.physical import NarrowRows, page_columns
+from baton_workers.backends.tpu.padding import token_padding
+from baton_workers.backends.tpu.physical import NarrowRows
 from baton_workers.backends.tpu.programs import Programs
 from baton_workers.backends.tpu.storage import Storage
 from baton_workers.backends.tpu.tiles import Bucket
@@ -35,10 +37,10 @@ from baton_workers.engine.warm_up import warm_up
 from baton_workers.models.batch import Phase
 from baton_workers.models.ops import Logprobs, Ops
 from baton_workers.models.rope import ROPE_TABLE
+from baton_workers.models.state_shares import StateShares
 
 Result = TypeVar("Result")
 
-_PREFILL_TOKENS = 2048
 _DECODE_ROWS = (1, 8, 32, 64, 128, 256)  # A larger batch takes several launches.
 _HOST_DECODE_ROWS = (1, 8)  # On a CPU a padding row costs as much as a real one.
 # XLA commits a pool's memory at once, so unless told, a host keeps its pages to this, and its spare slots too.
@@ -72,20 +74,20 @@ class JaxRunner(LoadedModel):
     asynchronous = True
     compiles_on_demand = False
 
-    def __init__(self, config: EngineConfig, ops: Ops, device: Any, progress: Progress) -> None:
-        def place(arrays: list[np.ndarray], dtype: str) -> jax.Array:
+    def __init__(self, config: EngineConfig, ops: Ops, mesh: Mesh, progress: Progress) -> None:
+        def place(device: Any, arrays: list[np.ndarray], dtype: str) -> jax.Array:
             parts = [array.astype(DTYPES[dtype], copy=False) for array in arrays]
             return jax.device_put(np.concatenate(parts) if parts[1:] else parts[0], device).block_until_ready()
 
-        on_host = device.platform == "cpu"
-        prefill_tokens = HOST_PREFILL_TOKENS if on_host else _PREFILL_TOKENS
-        super().__init__(config, devices.budget(config, device), prefill_tokens, place, progress)
-        if self.model.rope:
-            self.weights[ROPE_TABLE] = jax.device_put(NarrowRows.of(np.asarray(self.weights[ROPE_TABLE])), device)
+        self.mesh, self.ops, on_host = mesh, ops, mesh.platform == "cpu"
+        budget = min(devices.budget(config, device) for device in mesh.devices)
+        prefill_tokens = HOST_PREFILL_TOKENS if on_host else XLA_PREFILL_TOKENS
+        super().__init__(config, budget, prefill_tokens, [partial(place, device) for device in mesh.devices], progress)
         if on_host and not config.memory_bytes:
-            self._limit_pools(_HOST_POOL_BYTES)
-        self.device, self.ops = device, ops
-        self.device_name = str(device.device_kind)
+            self._limit_pools(_HOST_POOL_BYTES // mesh.degree)
+        self._shares = StateShares(self.whole_model, mesh.degree, config.dtype)
+        self.schema = self._shares.schema
+        self.device_name = f"{mesh.degree} × " * (mesh.degree > 1) + str(mesh.devices[0].device_kind)
         self.has_kernels = type(ops) is not XlaOps
         self.compiles_on_demand |= config.probe  # A check runs only a few of the shapes, and serves nobody.
         self._caller = ThreadPoolExecutor(1, "device calls")
@@ -115,22 +117,30 @@ class JaxRunner(LoadedModel):
         return wait
 
     def read(self, spec: StateSpec, place: Place, span: range) -> np.ndarray:
-        pieces = self._queue(partial(self.storage.read, spec, place, span)).result()
-        rows = np.concatenate([np.asarray(piece) for piece in pieces])[: len(span)]
-        return rows.view(DTYPES[spec.dtype]).reshape([size for _, size in spec.wire_axes(len(span))])
+        share = self._shares.own(spec)
+        pieces = self._queue(partial(self.storage.read, share, place, span)).result()
+
+        def rows_of(number: int) -> np.ndarray:
+            rows = np.concatenate([np.asarray(piece) for piece in self.mesh.own(pieces, number)])[: len(span)]
+            return rows.view(DTYPES[spec.dtype]).reshape([size for _, size in share.wire_axes(len(span))])
+
+        return self._shares.join(spec, {number: rows_of(number) for number in self._shares.holders(spec)})
 
     def write(self, spec: StateSpec, place: Place, span: range, rows: np.ndarray) -> None:
-        # A copy, since JAX may read the array after the call has returned.
-        self._queue(partial(self.storage.write, spec, place, span, rows.copy())).result()
+        by_rank = np.stack(self._shares.split(spec, rows))  # A copy, so JAX may read it after the call has returned.
+        self._queue(partial(self.storage.write, self._shares.own(spec), place, span, by_rank)).result()
 
     def read_drafts(self, slot: int) -> list[int]:
         drafts = np.asarray(self._queue(partial(self.storage.drafts, slot)).result())
         return drafts[drafts >= 0].tolist()
 
+    def _combine(self, by_rank: list[dict[str, Any]]) -> dict[str, Any]:
+        for weights, device in zip(by_rank, self.mesh.devices, strict=True) if self.model.rope else ():
+            weights[ROPE_TABLE] = jax.device_put(NarrowRows.of(np.asarray(weights[ROPE_TABLE])), device)
+        return jax.tree.map(self.mesh.combine, *by_rank)
+
     def _token_padding(self) -> int:
-        paged = [spec for spec in self.schema if spec.kind is Kind.PAGED]
-        padded = sum(spec.layers * page_columns(spec) * DTYPES[spec.dtype].itemsize for spec in paged)
-        return padded - row_bytes(paged, Kind.PAGED)
+        return token_padding(self.schema)
 
     def _limit_pools(self, size: int) -> None:
         """But never to less than one whole context."""
@@ -142,8 +152,8 @@ class JaxRunner(LoadedModel):
 
     def _compile(self, decode_rows: Sequence[int], dtype: str, progress: Progress) -> None:
         """Only for the most drafts, and none if that adapts. A step with fewer runs as one with the most."""
-        programs, steps = Programs(self.device, self.compiles_on_demand), PureSteps(self.model, self.ops)
-        self.storage = Storage(self.schema, self.capacity, self.vocab_size, programs)
+        programs, steps = Programs(self.mesh, self.compiles_on_demand), PureSteps(self.model, self.ops)
+        self.storage = Storage(self.model.schema(dtype), self.capacity, self.vocab_size, programs)
         drafts = self.speculation.drafts
         self._prefill_buckets = prefill_buckets(self.capacity)
         self._verify_buckets = self._decode_buckets = decode_buckets(self.capacity, decode_rows, drafts)
@@ -163,7 +173,7 @@ class JaxRunner(LoadedModel):
 
     def _compile_scoring(self, programs: Programs, steps: PureSteps, dtype: str) -> None:
         def hidden(tokens: int) -> jax.ShapeDtypeStruct:
-            return jax.ShapeDtypeStruct((tokens, self.model.norm.width), DTYPES[dtype])
+            return self.mesh.shaped((tokens, self.model.norm.width), DTYPES[dtype])
 
         size = block_tokens(self.capacity)
         tokens, block = np.zeros(size, np.int32), np.zeros((len(Scored._fields), size), np.int32)
@@ -197,7 +207,7 @@ class JaxRunner(LoadedModel):
         packed = bucket.pack([row.slot for row in rows], [row.tokens for row in rows])
         self.storage.memory, sampled = self._steps[bucket](self.storage.memory, self.weights, packed)
         scores = self._score(bucket, rows, sampled.hidden) if bucket.phase is Phase.PREFILL else []
-        sampled = sampled._replace(hidden=None)
+        sampled, scores = self.mesh.own((sampled._replace(hidden=None), scores))
         wanted = sampled if any(row.logprobs is not None for row in rows) else sampled._replace(logprobs=None)
         for array in jax.tree.leaves((wanted, scores)):
             array.copy_to_host_async()
@@ -232,17 +242,17 @@ class InterpretedRunner(JaxRunner):
 
 
 def load_jax(config: EngineConfig, progress: Progress) -> JaxRunner:
-    return JaxRunner(config, XlaOps(bool(config.saves_states)), devices.default_device(config), progress)
+    return JaxRunner(config, XlaOps(bool(config.saves_states)), devices.default_mesh(config), progress)
 
 
 def load_tpu(config: EngineConfig, progress: Progress) -> JaxRunner:
-    device = devices.tpu_device()
-    return JaxRunner(config, _ops(config, interpret=False), device, progress)
+    mesh = devices.tpu_mesh(config)
+    return JaxRunner(config, _ops(config, interpret=False), mesh, progress)
 
 
 def load_simulated(config: EngineConfig, progress: Progress) -> JaxRunner:
-    device = devices.host_device()
-    return InterpretedRunner(config, _ops(config, interpret=True), device, progress)
+    mesh = devices.host_mesh(config)
+    return InterpretedRunner(config, _ops(config, interpret=True), mesh, progress)
 
 
 def _ops(config: EngineConfig, interpret: bool) -> Ops:

@@ -13,7 +13,8 @@ import numpy as np
 from jax import Array
 
 from baton_store.snapshot.schema import WIRE_PAGE_TOKENS, Kind, Schema, StateSpec
-from baton_workers.backends.tpu.physical import LANES, fold, page_columns, pool_dtype, put, take_rows
+from baton_workers.backends.tpu.padding import LANES, page_columns
+from baton_workers.backends.tpu.physical import fold, pool_dtype, put, take_rows
 from baton_workers.backends.tpu.programs import Programs
 from baton_workers.engine import admissions as fields
 from baton_workers.engine.capacity import Capacity
@@ -53,8 +54,8 @@ class Storage:
     """For one thread at a time: a donated array is dead from the moment of the call."""
 
     def __init__(self, schema: Schema, capacity: Capacity, vocab_size: int, programs: Programs) -> None:
-        self._capacity, self._vocab_size = capacity, vocab_size
-        allocate = partial(empty_memory, schema, capacity, vocab_size, programs.device.platform)
+        self._capacity, self._vocab_size, self._mesh = capacity, vocab_size, programs.mesh
+        allocate = partial(empty_memory, schema, capacity, vocab_size, self._mesh.platform)
         try:
             self.memory = memory = jax.block_until_ready(programs.add(allocate)())
         except jax.errors.JaxRuntimeError as error:
@@ -86,7 +87,9 @@ class Storage:
                 layers, at = memory.pools[spec.name], integers(2, WIRE_PAGE_TOKENS)
                 rows = WIRE_PAGE_TOKENS, spec.layers, math.prod(spec.shape)
             self._readers[spec.name] = programs.add(partial(_read, rows[-1]), layers, at)
-            self._writers[spec.name] = programs.add(_write, layers, at, np.zeros(rows, layers[0].dtype), donates=True)
+            self._writers[spec.name] = programs.add(
+                _write, layers, at, self._mesh.shaped(rows, layers[0].dtype), donates=True
+            )
 
     def admit(self, admission: Admission) -> None:
         slot, tokens = np.int32(admission.slot), fields.token_row(admission)
@@ -116,23 +119,24 @@ class Storage:
 
     def drafts(self, slot: int) -> Array:
         """Followed by -1."""
-        return self._drafts(self.memory.table, np.int32(slot))
+        return self._mesh.own(self._drafts(self.memory.table, np.int32(slot)))
 
     def read(self, spec: StateSpec, place: Place, span: range) -> list[Array]:
-        """Arrays that, joined along their first axis, begin with the bytes of the span's rows."""
+        """A rank's parts of these, joined along their first axis, begin with the bytes of its share of the rows."""
         pool = self.memory.pools[spec.name]
         return [self._readers[spec.name](pool[layers], at) for layers, at in self._pieces(spec, place, span)]
 
-    def write(self, spec: StateSpec, place: Place, span: range, rows: np.ndarray) -> None:
+    def write(self, spec: StateSpec, place: Place, span: range, by_rank: np.ndarray) -> None:
+        """`by_rank` is [rank, *wire axes]."""
         pool, pieces = self.memory.pools[spec.name], list(self._pieces(spec, place, span))
         if spec.kind is Kind.PAGED:
-            rows = np.pad(
-                rows.reshape(len(rows), spec.layers, -1), ((0, -len(rows) % WIRE_PAGE_TOKENS), (0, 0), (0, 0))
-            )
+            padding = (0, 0), (0, -len(span) % WIRE_PAGE_TOKENS), (0, 0), (0, 0)
+            rows = np.pad(by_rank.reshape(*by_rank.shape[:3], -1), padding)
         else:
-            rows = rows[:, None]
-        for (layers, at), part in zip(pieces, np.split(rows, len(pieces)), strict=True):
-            pool[layers] = self._writers[spec.name](pool[layers], at, part.view(pool[0].dtype))
+            rows = by_rank[:, :, None]
+        for (layers, at), part in zip(pieces, np.split(rows, len(pieces), axis=1), strict=True):
+            joined = part.reshape(-1, *part.shape[2:]).view(pool[0].dtype)
+            pool[layers] = self._writers[spec.name](pool[layers], at, joined)
 
     def _pieces(self, spec: StateSpec, place: Place, span: range) -> Iterator[tuple[slice, np.ndarray]]:
         """Which layers, and the indices in each: a slot, or the pages and offsets of a wire page's tokens."""

@@ -3,7 +3,8 @@
 import jax.numpy as jnp
 from jax import Array
 
-from baton_workers.backends.tpu.physical import LANES, put
+from baton_workers.backends.tpu.padding import LANES
+from baton_workers.backends.tpu.physical import put
 from baton_workers.backends.tpu.tiles import valid_kept
 from baton_workers.models.batch import COUNT_SHIFT, NGRAM_LENGTHS, Layout, Table
 

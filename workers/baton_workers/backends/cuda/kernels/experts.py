@@ -12,8 +12,9 @@ import triton.language as tl
 from torch import Tensor
 
 from baton_workers.backends.cuda.kernels.common import Pointer, block_for, blocks_in, dot_precision, silu
+from baton_workers.backends.cuda.kernels.fp8 import tile_product
 from baton_workers.models.batch import PADDING_SLOT, Layout
-from baton_workers.models.ops import ExpertWeights, Routing
+from baton_workers.models.ops import ExpertWeights, Fp8Weight, Routing
 
 _PADDING_SLOT = tl.constexpr(PADDING_SLOT)
 _EXCLUDED = tl.constexpr(-float("inf"))
@@ -36,16 +37,18 @@ def moe(x: Tensor, shared: Tensor, weights: ExpertWeights, routing: Routing, lay
         depth //= 2
     tiles = min(pairs, pairs // rows + experts)
 
-    def grouped(source: Tensor, matrices: Tensor, outputs: int, gated: bool) -> Tensor:
-        out, inputs = x.new_empty(pairs, outputs), source.shape[1]
+    def grouped(source: Tensor, weight: Tensor | Fp8Weight, gated: bool) -> Tensor:
+        matrices, scales, group = weight[:3] if isinstance(weight, Fp8Weight) else (weight, None, depth)
+        outputs, inputs = len(matrices) // experts // (2 if gated else 1), source.shape[1]
+        out = x.new_empty(pairs, outputs)
         _grouped[(tiles * blocks_in(outputs, columns),)](
-            source, matrices, out, sizes, lists, tokens, experts, block_for(experts), chosen if gated else 1,
-            inputs, outputs, gated, rows, columns, min(depth, block_for(inputs, 16)), dot_precision(x.dtype),
-            num_warps=warps, num_stages=stages,
+            source, matrices, scales, out, sizes, lists, tokens, experts, block_for(experts), chosen if gated else 1,
+            inputs, outputs, group, gated, rows, columns, min(depth, group, block_for(inputs, 16)),
+            dot_precision(x.dtype), num_warps=warps, num_stages=stages,
         )  # fmt: skip
         return out
 
-    results = grouped(grouped(x, weights.gate_up, weights.down.shape[1], True), weights.down, width, False)
+    results = grouped(grouped(x, weights.gate_up, True), weights.down, False)
     out, block = torch.empty_like(shared), 512
     _mix[tokens, blocks_in(width, block)](
         results, shares, shared, logits, layout.token_slots, out,
@@ -106,9 +109,9 @@ def _route(
 
 @triton.jit(do_not_specialize=["tokens"])
 def _grouped(
-    source: Pointer, matrices: Pointer, out: Pointer, sizes: Pointer, lists: Pointer, tokens: int,
+    source: Pointer, matrices: Pointer, scales: Pointer, out: Pointer, sizes: Pointer, lists: Pointer, tokens: int,
     EXPERTS: tl.constexpr, EXPERT_BLOCK: tl.constexpr, PAIRS_A_ROW: tl.constexpr,
-    INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, GATED: tl.constexpr,
+    INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, GROUP: tl.constexpr, GATED: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, PRECISION: tl.constexpr,
 ) -> None:  # fmt: skip
     """If `GATED`, an expert's matrix is a gate and then an up projection, and the result is their SwiGLU."""
@@ -122,20 +125,19 @@ def _grouped(
     live = places < tl.load(sizes + expert)
     pairs = tl.load(lists + expert * tokens + places, live, 0).to(tl.int64)
     columns = tl.program_id(0) % tl.cdiv(OUTPUTS, COLUMNS) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    matrices += (expert.to(tl.int64) * (2 if GATED else 1) * OUTPUTS + columns) * INPUTS
+    rows, real = expert.to(tl.int64) * (2 if GATED else 1) * OUTPUTS + columns, columns < OUTPUTS
     source += pairs // PAIRS_A_ROW * INPUTS
 
     result, up = tl.zeros([ROWS, COLUMNS], tl.float32), tl.zeros([ROWS, COLUMNS], tl.float32)
     for first in range(0, INPUTS, DEPTH):
         inputs = first + tl.arange(0, DEPTH)
         x = tl.load(source + inputs[None, :], live & (inputs[None, :] < INPUTS), 0)
-        block, block_live = matrices + inputs[:, None], (inputs[:, None] < INPUTS) & (columns < OUTPUTS)
-        result = tl.dot(x, tl.load(block, block_live, 0), result, input_precision=PRECISION)
+        result = tile_product(x, result, matrices, scales, rows, real, first, INPUTS, GROUP, DEPTH, PRECISION)
         if GATED:
-            up = tl.dot(x, tl.load(block + OUTPUTS * INPUTS, block_live, 0), up, input_precision=PRECISION)
+            up = tile_product(x, up, matrices, scales, rows + OUTPUTS, real, first, INPUTS, GROUP, DEPTH, PRECISION)
     if GATED:
         result = silu(result) * up
-    tl.store(out + pairs * OUTPUTS + columns, result, live & (columns < OUTPUTS))
+    tl.store(out + pairs * OUTPUTS + columns, result, live & real)
 
 
 @triton.jit
