@@ -99,5 +99,13 @@ def test_on_an_existing_cluster_a_worker_asks_for_a_whole_device_that_may_not_be
 
 
 def test_locally_the_chips_must_be_there_for_the_largest_size():
-    with pytest.raises(SetupError, match="5 workers need a TPU chip each"):
+    with pytest.raises(SetupError, match="5 workers or ranks need a TPU chip each"):
         check_devices([WorkerGroup.parse(Role.DECODE, "tpu:1-5")], Devices(tpus=4))
+
+
+def test_a_cuda_worker_has_a_process_for_each_device_and_a_tpu_worker_one_for_all():
+    groups = [WorkerGroup(Role.DECODE, backend, 2, tensor_parallel=4) for backend in ("cuda", "tpu")]
+    cuda, tpu = (pool.shape for pool in plan_pools(groups, Devices(gpus=8, tpus=8), 256, None, node_id="node"))
+    assert (cuda.processes, cuda.resources, tpu.processes, tpu.resources) == (4, {"GPU": 1}, 1, {"TPU": 4})
+    with pytest.raises(SetupError, match="8 workers or ranks need a TPU chip each, and this machine has 4"):
+        check_devices(groups[1:], Devices(tpus=4))

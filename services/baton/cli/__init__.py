@@ -11,6 +11,7 @@ from baton.cli.doctor import doctor
 from baton.cli.drain import down, drain
 from baton.cli.generate import chat, generate
 from baton.cli.join import join
+from baton.cli.plan import plan
 from baton.cli.serve import serve
 from baton.cli.status import status
 from baton.cli.store import store
@@ -25,7 +26,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (serve, generate, chat, status, bench, drain, join, down, store, doctor):
+for command in (serve, generate, chat, status, bench, plan, drain, join, down, store, doctor):
     app.command()(command)
 
 

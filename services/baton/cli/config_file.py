@@ -18,6 +18,7 @@ from baton.cluster.config import Address, parse_bytes
 from baton.cluster.groups import MAX_REQUESTS, MAX_WORKERS, WorkerGroup, merge_groups
 from baton.router.policy import Role
 from baton_workers.errors import SetupError
+from baton_workers.models.sharding import MAX_DEGREE
 
 VERSION = "1"
 MAX_BYTES = 64 << 10
@@ -26,6 +27,7 @@ _KEYS = ("api_key", "admin_key", "cluster_key")  # Taking one of these for unset
 _GROUP_COUNTS = {
     **dict.fromkeys(("replicas", "min_replicas", "max_replicas"), (0, MAX_WORKERS)),
     "workers_per_device": (1, MAX_WORKERS),
+    "tensor_parallel": (1, MAX_DEGREE),
     "max_requests": (1, MAX_REQUESTS),
 }
 _GROUP_KEYS = ("name", "role", "backend", "resources", "labels", "worker_memory", *_GROUP_COUNTS)
@@ -134,6 +136,7 @@ def _group(node: yaml.MappingNode) -> WorkerGroup:
             counts.get("workers_per_device"),
             counts.get("max_requests"),
             memory,
+            counts.get("tensor_parallel"),
         )
 
 

@@ -12,6 +12,7 @@ from baton.cli.options import (
     Decode,
     MaxRequests,
     Prefill,
+    TensorParallel,
     TokenFile,
     WorkerMemory,
     option,
@@ -30,6 +31,7 @@ def join(
     model: Annotated[str | None, option("model", "This machine's copy. Default: the server's MODEL.")] = None,
     max_requests: MaxRequests = ClusterConfig.max_requests,
     worker_memory: WorkerMemory = None,
+    tensor_parallel: TensorParallel = 1,
     allow_unauthenticated: AllowUnauthenticated = False,
 ) -> None:
     """Add this machine to a running cluster: by default, a decode worker for each of its devices."""
@@ -38,7 +40,7 @@ def join(
     groups = parse_groups(prefill=prefill, decode=decode, colocated=colocated)
     memory = parse_bytes("--worker-memory", worker_memory)
     head = Address.parse("ADDRESS", address)
-    config = JoinConfig(head, token_file, groups, model, max_requests, memory, allow_unauthenticated)
+    config = JoinConfig(head, token_file, groups, model, max_requests, memory, allow_unauthenticated, tensor_parallel)
     with suppress(KeyboardInterrupt), until_signalled(partial(joining, config)) as member:
         watch_loading(member.statuses)
         member.enrol()

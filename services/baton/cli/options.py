@@ -9,6 +9,7 @@ from baton.client import Client
 from baton.cluster.config import Dtype
 from baton.cluster.groups import MAX_REQUESTS, WorkerGroup, merge_groups
 from baton.router.policy import Role
+from baton_workers.models.sharding import MAX_DEGREE
 
 
 def option(name: str, help: str, **settings: Any) -> Any:
@@ -28,6 +29,9 @@ MaxRequests = Annotated[int, option("max-requests", "That one worker runs at onc
 WorkerMemory = Annotated[
     str | None, option("worker-memory", "For each worker. Default: an even share of its device.", metavar="SIZE")
 ]
+TensorParallel = Annotated[int, option("tensor-parallel", "Devices that each worker spans.", min=1, max=MAX_DEGREE)]
+Quantize = Annotated[str, option("quantize", "Round the weights as they load.", metavar="off|fp8")]
+MaxContext = Annotated[int | None, option("max-context", "Tokens of prompt and answer. Default: all that fit.", min=2)]
 DtypeOption = Annotated[Dtype, option("dtype", "Of weights and activations. Recurrent state is always float32.")]
 Speculate = Annotated[str, option("speculate", "Speculative decoding.", metavar="auto|off|mtp:K|ngram:K")]
 ClusterKey = Annotated[str | None, option("cluster-key", "For the store's and the workers' ports.", metavar="KEY")]

@@ -15,22 +15,24 @@ from baton.cli.options import (
     Colocated,
     Decode,
     DtypeOption,
+    MaxContext,
     MaxRequests,
     Prefill,
+    Quantize,
     Speculate,
+    TensorParallel,
     TokenFile,
     WorkerMemory,
     option,
     parse_groups,
 )
 from baton.cli.terminal import ready_cluster, say, wait_for_signal
-from baton.cluster.config import Address, ClusterConfig, Dtype, parse_bytes, parse_ray_address
+from baton.cluster.config import Address, ClusterConfig, Dtype, parse_bytes, parse_quantize, parse_ray_address
 from baton.cluster.scaling import Targets
 from baton.gateway.config import GatewayConfig
 from baton.router.policy import Disaggregate
 from baton_protos.transport import join_address
 from baton_workers.config import Speculation
-from baton_workers.errors import SetupError
 
 if TYPE_CHECKING:
     from baton.cluster.launch import Cluster
@@ -70,15 +72,14 @@ def serve(
     # The model
     dtype: DtypeOption = Dtype.AUTO,
     speculate: Speculate = "auto",
-    max_context: Annotated[
-        int | None, option("max-context", "Tokens of prompt and answer. Default: all that fit.", min=2)
-    ] = None,
+    max_context: MaxContext = None,
     max_requests: MaxRequests = ClusterConfig.max_requests,
     worker_memory: WorkerMemory = None,
     sparse_pages: Annotated[
         int | None, option("sparse-pages", "Decode from at most this many pages of the context.", min=1)
     ] = None,
-    tensor_parallel: Annotated[int, option("tensor-parallel", "Devices for each worker. Only 1 so far.", min=1)] = 1,
+    tensor_parallel: TensorParallel = 1,
+    quantize: Quantize = "off",
     random_weights: Annotated[bool, option("random-weights", "For benchmarks: needs only config.json.")] = False,
     # The API
     served_model_name: Annotated[
@@ -145,11 +146,6 @@ def serve(
     ] = None,
 ) -> None:
     """Serve a model: on this machine, or with --ray-address on an existing Ray cluster."""
-    if tensor_parallel > 1:
-        raise SetupError(
-            "--tensor-parallel above 1 is not built yet: each worker holds the whole model on one device. "
-            "To use more devices, add workers, as in --decode cuda:4"
-        )
     cluster_config = ClusterConfig(
         model=model,
         groups=parse_groups(prefill=prefill, decode=decode, colocated=colocated) or context.meta.get(_GROUPS, []),
@@ -162,6 +158,8 @@ def serve(
         max_requests=max_requests,
         worker_memory=parse_bytes("--worker-memory", worker_memory),
         sparse_pages=sparse_pages,
+        tensor_parallel=tensor_parallel,
+        quantize=parse_quantize(quantize),
         random_weights=random_weights,
         gateway=GatewayConfig(
             served_model_names=tuple(served_model_name or ()),

@@ -13,6 +13,8 @@ from typing import Any, NamedTuple
 
 import ray
 from google.protobuf.empty_pb2 import Empty
+from ray.util.placement_group import PlacementGroup
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from baton import __version__
 from baton.cluster.deployment import BuiltInStore
@@ -20,7 +22,7 @@ from baton.cluster.groups import NODE_LABEL, PRIVATE_LABEL, Shape
 from baton.cluster.run_dir import note_worker
 from baton.cluster.security import Secrets
 from baton.cluster.supervisor import DRAIN_SECONDS, Sighting
-from baton.cluster.worker_calls import WorkerPort, describe
+from baton.cluster.worker_calls import WorkerPort, describe, drain_all
 from baton.telemetry import export_worker
 from baton_protos.transport import join_address
 from baton_protos.v1.inference_pb2 import WorkerStatus
@@ -32,6 +34,7 @@ from baton_workers.config import EngineConfig
 from baton_workers.errors import SetupError
 from baton_workers.host import usable_memory_bytes
 from baton_workers.models.families import build_model
+from baton_workers.ranks.follower import Follower
 from baton_workers.service import WorkerServer
 
 ON_HEAD = {"node:__internal_head__": 0.001}  # Ray gives its head this resource.
@@ -102,20 +105,16 @@ class Worker:
         return True
 
     def _start(self, orders: Orders) -> WorkerServer:
-        if orders.version != __version__:
-            raise SetupError(f"the cluster runs Baton {orders.version}, and its node has {__version__}")
-        if orders.home:
-            os.environ["HOME"] = str(orders.home)  # Ray's is temporary, and compiled kernels should outlive it.
-        shape = self._shape
-        config = replace(
-            orders.engine,
-            folder=locate(orders.source, weights=not orders.engine.random_weights, check=build_model),
-            backend=shape.backend,
-            device_sharers=shape.device_sharers,
-            max_requests=shape.max_requests,
-            memory_bytes=shape.memory_bytes,
-        )
-        server = WorkerServer(self._id, shape.role.value, config, orders.store, ray.util.get_node_ip_address())
+        shape, host = self._shape, ray.util.get_node_ip_address()
+        # They are this actor's own, so they end with it.
+        self._ranks = [
+            start(WorkerRank, None, self._id, shape, number, resources=shape.resources, **_in_bundle(self._id, number))
+            for number in range(1, shape.processes)
+        ]
+        calls = [rank.serve.remote(orders) for rank in self._ranks]
+        config = _engine_config(orders, shape)
+        server = WorkerServer(self._id, shape.role.value, config, orders.store, host, wait(calls), lambda: os._exit(1))
+        wait([rank.attach.remote(server.address, orders.store.key) for rank in self._ranks])
 
         def status() -> WorkerStatus:
             return server.Describe(Empty(), None).status  # type: ignore[arg-type]
@@ -123,14 +122,7 @@ class Worker:
         note_worker(self._id, server.address, lambda: status().state == "ready")
         export_worker(status)
         logging.getLogger(__name__).info("%s listens on %s", self._id, server.address)
-
-        def leave() -> None:
-            try:
-                server.drain(DRAIN_SECONDS)
-            finally:
-                os._exit(0)
-
-        signal.signal(signal.SIGTERM, lambda *_: threading.Thread(target=leave, daemon=True).start())
+        _leave_on_sigterm(lambda: server.drain(DRAIN_SECONDS))
         return server
 
     def __repr__(self) -> str:
@@ -139,7 +131,72 @@ class Worker:
         return self._id if self._id.startswith(kind) else f"{self._id} ({kind})"
 
 
-def start(actor: type, name: str, *arguments: object, resources: Mapping[str, float], **options: Any) -> Any:
+class WorkerRank:
+    """A rank of a tensor-parallel worker, other than the first."""
+
+    def __init__(self, id: str, shape: Shape, number: int) -> None:
+        show_logs()
+        self._name, self._shape, self._number = f"{id}-rank-{number}", shape, number
+
+    def serve(self, orders: Orders) -> str:
+        config, host = _engine_config(orders, self._shape), ray.util.get_node_ip_address()
+        self._follower = Follower(config, self._number, orders.store.key, host)
+        return self._follower.address
+
+    def attach(self, worker_address: str, key: str | None) -> None:
+        """Its node cannot go without the whole worker, so that drains first."""
+        note_worker(self._name, worker_address, lambda: self._follower.is_loaded)
+        _leave_on_sigterm(lambda: drain_all([worker_address], key, DRAIN_SECONDS))
+
+    def __repr__(self) -> str:
+        return self._name
+
+
+def _engine_config(orders: Orders, shape: Shape) -> EngineConfig:
+    """Fetches the model to this node."""
+    if orders.version != __version__:
+        raise SetupError(f"the cluster runs Baton {orders.version}, and its node has {__version__}")
+    if orders.home:
+        os.environ["HOME"] = str(orders.home)  # Ray's is temporary, and compiled kernels should outlive it.
+    return replace(
+        orders.engine,
+        folder=locate(orders.source, weights=not orders.engine.random_weights, check=build_model),
+        backend=shape.backend,
+        device_sharers=shape.device_sharers,
+        max_requests=shape.max_requests,
+        memory_bytes=shape.memory_bytes,
+        tensor_parallel=shape.tensor_parallel,
+    )
+
+
+def _leave_on_sigterm(drain: Callable[[], object]) -> None:
+    def leave() -> None:
+        try:
+            drain()
+        finally:
+            os._exit(0)
+
+    signal.signal(signal.SIGTERM, lambda *_: threading.Thread(target=leave, daemon=True).start())
+
+
+def _placement_of(id: str) -> PlacementGroup | None:
+    try:
+        return ray.util.get_placement_group(id)
+    except ValueError:
+        return None
+
+
+def _in_bundle(id: str, number: int) -> dict[str, Any]:
+    return {"scheduling_strategy": PlacementGroupSchedulingStrategy(ray.util.get_placement_group(id), number)}
+
+
+def end_placement(id: str) -> None:
+    """Frees the room that was held for a worker's ranks, if it has several."""
+    if placement := _placement_of(id):
+        ray.util.remove_placement_group(placement)
+
+
+def start(actor: type, name: str | None, *arguments: object, resources: Mapping[str, float], **options: Any) -> Any:
     """Starts an actor, or finds the one that has this name."""
     custom = dict(resources)
     options |= {
@@ -147,7 +204,9 @@ def start(actor: type, name: str, *arguments: object, resources: Mapping[str, fl
         "num_gpus": custom.pop("GPU", 0),
         "memory": custom.pop("memory", None),
     }
-    return ray.remote(actor).options(name=name, get_if_exists=True, resources=custom, **options).remote(*arguments)
+    return (
+        ray.remote(actor).options(name=name, get_if_exists=bool(name), resources=custom, **options).remote(*arguments)
+    )
 
 
 def wait(call: Any, timeout: float | None = None) -> Any:
@@ -212,8 +271,8 @@ class WorkerActors:
         self._started: dict[str, _Started] = {}
 
     def start(self, id: str, shape: Shape) -> None:
-        options = {"label_selector": dict(shape.labels), "lifetime": self._lifetime}
-        handle = start(Worker, id, id, shape, resources=shape.resources, **options)
+        where = self._place(id, shape) if shape.processes > 1 else {"label_selector": dict(shape.labels)}
+        handle = start(Worker, id, id, shape, resources=shape.resources, lifetime=self._lifetime, **where)
         self._started[id] = _Started(Watched(handle), handle.is_placed.remote(), shape)
         self._started[id].actor.poll(self._orders())
 
@@ -242,6 +301,16 @@ class WorkerActors:
             started.port.close()
         with suppress(ray.exceptions.RayError):
             ray.kill(started.actor.handle)
+        if started.shape.processes > 1:
+            end_placement(id)
+
+    def _place(self, id: str, shape: Shape) -> dict[str, Any]:
+        """Ray finds room for all the ranks or for none, on as few nodes as it can."""
+        if not _placement_of(id):
+            bundles = [dict(shape.resources) or {"memory": 1}] * shape.processes  # A bundle must ask for something.
+            labels = [dict(shape.labels)] * shape.processes
+            ray.util.placement_group(bundles, "PACK", id, self._lifetime, bundle_label_selector=labels)
+        return _in_bundle(id, 0)
 
 
 def _without_asking(started: _Started) -> Sighting | None:
@@ -256,5 +325,6 @@ def _without_asking(started: _Started) -> Sighting | None:
         return Sighting(WorkerStatus(state="loading", detail="fetching the model"))
     asked = {**started.shape.resources, **started.shape.labels}
     needs = ", ".join(f"{name}: {value}" for name, value in asked.items() if name not in (PRIVATE_LABEL, NODE_LABEL))
-    detail = f"waiting for a Ray node with {needs}" if needs else "waiting for Ray to start it"
+    nodes = f"room for {started.shape.processes} ranks, each" if started.shape.processes > 1 else "a Ray node"
+    detail = f"waiting for {nodes} with {needs}" if needs else "waiting for Ray to start it"
     return Sighting(WorkerStatus(state="loading", detail=detail), placed=False)

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
-from baton.cluster.groups import WorkerGroup
+from baton.cluster.groups import WorkerGroup, with_ranks
 from baton.cluster.hardware import Devices
 from baton.cluster.scaling import Targets
 from baton.cluster.security import check_cluster_key, is_loopback
@@ -74,6 +74,8 @@ class ClusterConfig:
     mixed_weights: bool = False
     gateway: GatewayConfig = GatewayConfig()  # noqa: RUF009 (frozen)
     sparse_pages: int | None = None
+    quantize: Literal["fp8"] | None = None
+    tensor_parallel: int = 1
     prefix_cache: bool = RouterConfig.prefix_cache
     snapshot_every: int | None = RouterConfig.snapshot_every
     worker_timeout: float = RouterConfig.worker_timeout
@@ -124,7 +126,7 @@ class ClusterConfig:
             raise SetupError(f"group {placed[0]} is placed by Ray resources or labels, so it needs --ray-address")
 
     def _check_workers(self) -> None:
-        roles = {group.role for group in self.groups if group.size}
+        roles = {group.role for group in with_ranks(self.groups, self.tensor_parallel) if group.size}
         if self.groups and not roles:
             raise SetupError("every group has 0 replicas; a cluster needs at least one worker of its own")
         if self.cluster_address or self.ray_address:
@@ -160,6 +162,12 @@ def parse_ray_address(text: str) -> Address:
     return Address.parse("--ray-address", text)
 
 
+def parse_quantize(text: str) -> Literal["fp8"] | None:
+    if text not in ("fp8", "off"):
+        raise SetupError(f"--quantize must be fp8 or off, not {text[:40]!r}: no other format is supported")
+    return "fp8" if text == "fp8" else None
+
+
 def parse_bytes(flag: str, text: str | None) -> int | None:
     if text is None:
         return None
@@ -169,10 +177,10 @@ def parse_bytes(flag: str, text: str | None) -> int | None:
     return size
 
 
-def default_groups(devices: Devices, disaggregate: Disaggregate) -> list[WorkerGroup]:
+def default_groups(devices: Devices, disaggregate: Disaggregate, tensor_parallel: int = 1) -> list[WorkerGroup]:
     """Two workers on one device only take turns, and hold the weights twice. So phases split only across devices."""
     backend = devices.best_backend
-    count = devices.count(devices.used_by(backend))
+    count = devices.count(devices.used_by(backend)) // tensor_parallel
     if count < 2 and disaggregate is Disaggregate.AUTO:
         return [WorkerGroup(Role.COLOCATED, backend)]
     prefillers = max(count // 4, 1)

@@ -18,7 +18,7 @@ import ray
 from ray.experimental import internal_kv
 
 from baton import __version__
-from baton.cluster.actors import ON_HEAD, Orders, StateStore, Watched, WorkerActors, show_logs, start
+from baton.cluster.actors import ON_HEAD, Orders, StateStore, Watched, WorkerActors, end_placement, show_logs, start
 from baton.cluster.config import Address
 from baton.cluster.deployment import BuiltInStore, Deployment
 from baton.cluster.security import Secrets
@@ -220,5 +220,6 @@ def end_actors(but: str | None = None) -> list[str]:
         for name in names:
             with suppress(ValueError):  # It has ended by itself.
                 ray.kill(ray.get_actor(name))
+            end_placement(name)
         ended += names
     return ended

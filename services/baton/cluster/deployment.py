@@ -19,10 +19,10 @@ from baton_workers.errors import SetupError
 
 # The workers and the built-in store are made for these settings, so a change replaces them all.
 _FIXED = (
-    *("model", "dtype", "random_weights", "speculation", "max_context", "sparse_pages", "mixed_weights"),
+    *("model", "dtype", "random_weights", "speculation", "max_context", "sparse_pages", "quantize", "mixed_weights"),
     *("stores", "store_replicas", "store_memory", "store_disk", "store_disk_size", "shared_memory"),
 )
-_LIVE = ("groups", "max_requests", "worker_memory", "targets")
+_LIVE = ("groups", "max_requests", "worker_memory", "tensor_parallel", "targets")
 _FLAGS = {
     "shared_memory": "no_shared_memory",
     "speculation": "speculate",

@@ -28,14 +28,15 @@ class WorkerGroup:
     size: int = 1
     max_size: int | None = None  # If given, the group may grow from `size` to this.
     name: str = ""  # Its workers' ids start with this. Unless given, ROLE-BACKEND.
-    resources: Mapping[str, float] = field(default_factory=dict)  # Ray's, for each worker.
+    resources: Mapping[str, float] = field(default_factory=dict)  # Ray's, for each rank of a worker.
     labels: Mapping[str, str] = field(default_factory=dict)  # Of Ray's nodes.
     workers_per_device: int | None = None
     max_requests: int | None = None
     worker_memory: int | None = None
+    tensor_parallel: int | None = None  # Unless given, the cluster's.
 
     def __post_init__(self) -> None:
-        find_backend(self.backend)
+        find_backend(self.backend, self.ranks)
         object.__setattr__(self, "name", self.name or f"{self.role}-{self.backend}")
         if not re.fullmatch(r"[a-z0-9][a-z0-9-]{0,62}", self.name):
             raise SetupError(f"a group's name is up to 63 of a-z, 0-9 and -, not {self.name[:80]!r}")
@@ -59,8 +60,18 @@ class WorkerGroup:
     def most(self) -> int:
         return self.size if self.max_size is None else self.max_size
 
+    @property
+    def ranks(self) -> int:
+        return self.tensor_parallel or 1
+
     def __str__(self) -> str:
-        return f"--{self.role} {self.backend}:{self.size}" + (f"-{self.most}" if self.most > self.size else "")
+        most = f"-{self.most}" if self.most > self.size else ""
+        ranks = f" ({self.ranks} ranks each)" if self.ranks > 1 else ""
+        return f"--{self.role} {self.backend}:{self.size}{most}{ranks}"
+
+
+def with_ranks(groups: Sequence[WorkerGroup], tensor_parallel: int) -> list[WorkerGroup]:
+    return [replace(group, tensor_parallel=group.tensor_parallel or tensor_parallel) for group in groups]
 
 
 def merge_groups(groups: Sequence[WorkerGroup]) -> list[WorkerGroup]:
@@ -81,11 +92,16 @@ class Shape:
 
     role: Role
     backend: str
-    resources: Mapping[str, float]
+    resources: Mapping[str, float]  # For each of its processes.
     labels: Mapping[str, str]
     device_sharers: int
     max_requests: int
     memory_bytes: int | None
+    tensor_parallel: int = 1
+
+    @property
+    def processes(self) -> int:
+        return self.tensor_parallel if find_backend(self.backend).ranks == "processes" else 1
 
 
 @dataclass(frozen=True)
@@ -105,7 +121,7 @@ def check_devices(groups: Sequence[WorkerGroup], devices: Devices) -> None:
             name = _DEVICE_NAMES[device]
             raise SetupError(f"the {group.backend} back end cannot run: this machine shows no {name}")
         if group.most and device == "TPU" and users[device] > count:
-            raise SetupError(f"{users[device]} workers need a TPU chip each, and this machine has {count}")
+            raise SetupError(f"{users[device]} workers or ranks need a TPU chip each, and this machine has {count}")
 
 
 def plan_pools(
@@ -133,11 +149,17 @@ def plan_pools(
             raise SetupError(f"group {group.name}: workers cannot share a TPU chip")
         if device != "host":
             resources.setdefault(device, (10_000 // sharers) / 10_000)  # Ray counts in ten-thousandths.
+        if group.ranks > 1 and find_backend(group.backend).ranks == "devices":
+            if device != "host" and sharers > 1:
+                raise SetupError(
+                    f"group {group.name}: each rank of the {group.backend} back end needs a whole {device}"
+                )
+            resources = {name: amount * group.ranks for name, amount in resources.items()}
         limits = group.max_requests or max_requests, group.worker_memory or worker_memory
-        shape = Shape(group.role, group.backend, resources, labels, sharers, *limits)
+        shape = Shape(group.role, group.backend, resources, labels, sharers, *limits, group.ranks)
         pools.append(Pool(group.name, group.size, group.most, shape))
     return pools
 
 
 def _users(groups: Sequence[WorkerGroup], devices: Devices) -> Counter[Device]:
-    return Counter(devices.used_by(group.backend) for group in groups for _ in range(group.most))
+    return Counter(devices.used_by(group.backend) for group in groups for _ in range(group.most * group.ranks))

@@ -10,7 +10,7 @@ from typing import Any
 
 from baton import __version__
 from baton.cluster.config import Address
-from baton.cluster.groups import Pool, WorkerGroup, check_devices, plan_pools
+from baton.cluster.groups import Pool, WorkerGroup, check_devices, plan_pools, with_ranks
 from baton.cluster.ray_node import RayNode, joined_node
 from baton.cluster.scaling import Targets
 from baton.cluster.supervisor import DRAIN_SECONDS, Supervisor
@@ -22,6 +22,7 @@ from baton_workers.checkpoint.loading import check_tensors
 from baton_workers.checkpoint.locate import locate
 from baton_workers.errors import SetupError
 from baton_workers.models.families import build_model
+from baton_workers.models.sharding import Rank
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +38,7 @@ class JoinConfig:
     max_requests: int
     worker_memory: int | None
     allow_unauthenticated: bool = False
+    tensor_parallel: int = 1
 
 
 class Membership:
@@ -105,11 +107,13 @@ def joining(config: JoinConfig, say: Callable[[str], None]) -> Iterator[Membersh
             folder = locate(config.model or model, weights=not orders.engine.random_weights, check=build_model)
         except SetupError as error:
             raise SetupError(f"{error} (--model names this machine's copy of the cluster's model)") from None
-        check_tensors(*replace(orders.engine, folder=folder).open()[:2])
+        opened, tensors, _ = replace(orders.engine, folder=folder).open()
+        check_tensors(opened.shard(Rank(0, config.tensor_parallel)), tensors)
         orders = orders._replace(source=str(folder), home=Path.home())
 
         backend = node.devices.best_backend
-        groups = config.groups or [WorkerGroup(Role.DECODE, backend, node.devices.count(node.devices.used_by(backend)))]
+        count = max(node.devices.count(node.devices.used_by(backend)) // config.tensor_parallel, 1)
+        groups = with_ranks(config.groups or [WorkerGroup(Role.DECODE, backend, count)], config.tensor_parallel)
         say(f"Workers: {' '.join(map(str, groups))}, in {orders.engine.dtype}")
         check_devices(groups, node.devices)
         pools = plan_pools(groups, node.devices, config.max_requests, config.worker_memory, node_id=node.id)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from baton.cluster.config import Address, ClusterConfig, Dtype, choose_dtype, default_groups
 from baton.cluster.deployment import BuiltInStore, Deployment, Identity
 from baton.cluster.front import Front, listen, running_front
-from baton.cluster.groups import check_devices, plan_pools
+from baton.cluster.groups import check_devices, plan_pools, with_ranks
 from baton.cluster.ray_node import RayNode, gateway_node, head_node, idle_node
 from baton.cluster.security import Secrets, find_ray_token, key_from_token
 from baton.gateway.served_model import ServedModel
@@ -27,6 +27,7 @@ from baton_workers.checkpoint.settings import Settings
 from baton_workers.config import EngineConfig
 from baton_workers.errors import SetupError
 from baton_workers.models.families import build_model
+from baton_workers.models.sharding import Rank
 
 if TYPE_CHECKING:
     from baton.cluster.attachment import Attachment
@@ -124,13 +125,20 @@ def taking_down(head: Address, token_file: Path | None, allow_unauthenticated: b
 def _checked_engine(config: ClusterConfig) -> EngineConfig:
     """On an existing cluster the gateway has no use for weights, so the workers fetch and check their own."""
     weights = not config.random_weights and not config.ray_address
+    degrees = {group.ranks for group in with_ranks(config.groups, config.tensor_parallel)} or {config.tensor_parallel}
+
+    def check(settings: Settings) -> None:
+        for degree in sorted(degrees):
+            build_model(settings).shard(Rank(0, degree))
+
     engine = EngineConfig(
-        locate(config.model, weights=weights, check=build_model),
+        locate(config.model, weights=weights, check=check),
         random_weights=config.random_weights,
         speculation=config.speculation,
         max_context=config.max_context,
         mixed_weights=config.mixed_weights,
         sparse_pages=config.sparse_pages,
+        quantize=config.quantize,
     )
     if not config.ray_address:
         check_tensors(*engine.open()[:2])
@@ -141,11 +149,17 @@ def _plan(
     config: ClusterConfig, engine: EngineConfig, node: RayNode, secrets: Secrets, say: Callable[[str], None]
 ) -> Deployment:
     local = not config.ray_address
-    groups = config.groups or default_groups(node.devices, config.disaggregate)
+    degree = config.tensor_parallel
+    groups = with_ranks(config.groups or default_groups(node.devices, config.disaggregate, degree), degree)
     dtype = choose_dtype(config.dtype, groups, node.devices, Settings.read(engine.folder / "config.json"))
     say(f"Workers: {' '.join(map(str, groups))}, in {dtype}")
     if local:
         check_devices(groups, node.devices)
+    pools = plan_pools(
+        groups, node.devices, config.max_requests, config.worker_memory, node_id=node.id if local else None
+    )
+    if any(pool.shape.processes > 1 > pool.shape.resources.get("GPU", 1) for pool in pools):
+        say("warning: ranks that share a GPU talk through the host and use no CUDA graphs, which is slow")
     is_folder = config.model != DEMO and Path(config.model).expanduser().is_dir()
     disk = DiskConfig(config.store_disk.absolute(), config.store_disk_size or 0) if config.store_disk else None
     built_in = BuiltInStore(config.store_memory, disk, _head_name(config, node))
@@ -154,7 +168,7 @@ def _plan(
         config.model,
         str(engine.folder) if local or is_folder else config.model,
         replace(engine, dtype=dtype),
-        plan_pools(groups, node.devices, config.max_requests, config.worker_memory, node_id=node.id if local else None),
+        pools,
         config.targets,
         tuple(map(str, config.stores)) or built_in,
         config.store_replicas,
