@@ -28,7 +28,9 @@ workerGroups: {}
 # What a group has unless it gives the same key itself, which then replaces the whole of this one.
 workerDefaults:
   replicas: 1
-  workersPerPod: 1  # A cuda or tpu pod gets one device for each.
+  workersPerPod: 1
+  tensorParallel: 1  # The ranks of each worker. A cuda or tpu pod gets one device for each rank in it.
+  podsPerWorker: 1  # For cuda or cpu ranks that span machines. replicas and maxReplicas are multiples of it.
   resources:
     requests: {cpu: "4", memory: 16Gi}
     limits: {memory: 16Gi}

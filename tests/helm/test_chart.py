@@ -38,9 +38,20 @@ def test_every_flag_of_serve_is_offered_or_is_the_charts_own():
     variables = [entry["name"] for entry in chart[1].container("gateway")["env"]]
     in_variables = {name.removeprefix("BATON_").lower() for name in variables if name.startswith("BATON_")}
     for_one_machine = {"prefill", "decode", "colocated", "store_disk", "store_disk_size", "cluster_address"}
-    others = {"config", "no_dashboard", "token_file", "tensor_parallel"}
+    others = {"config", "no_dashboard", "token_file", "tensor_parallel"}  # The last is each group's own.
     flags = {flag.name for flag in typer.main.get_command(app).commands["serve"].params}
     assert flags - for_one_machine - others == offered | in_config | in_variables
+
+
+@pytest.mark.parametrize(
+    ("group", "devices", "workers"),
+    [({"tensorParallel": 4, "workersPerPod": 2}, 8, 8), ({"tensorParallel": 16, "podsPerWorker": 2}, 8, 2)],
+)
+def test_a_pod_gets_a_device_for_each_rank(group, devices, workers):
+    chart = render(MIXED, workerGroups={"prefill-cuda": group | {"replicas": 4}})
+    assert chart.container("prefill-cuda")["resources"]["limits"]["nvidia.com/gpu"] == devices
+    [entry] = [entry for entry in chart.config["groups"] if entry["name"] == "prefill-cuda"]
+    assert (entry["replicas"], entry["tensor_parallel"]) == (workers, group["tensorParallel"])
 
 
 def test_each_group_gets_its_devices_and_its_image():

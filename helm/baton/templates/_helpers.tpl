@@ -83,13 +83,19 @@ labels:
   {{- if not (hasKey $group "maxReplicas") }}{{ $_ := set $group "maxReplicas" $group.replicas }}{{ end -}}
   {{- $least := int $group.replicas -}}
   {{- $most := int $group.maxReplicas -}}
+  {{- $pods := int $group.podsPerWorker -}}
   {{- if lt $most $least -}}
     {{- fail (printf "workerGroups.%s: maxReplicas is %d, which is less than replicas, %d" $name $most $least) -}}
   {{- else if and (eq $least 0) (gt $most 0) -}}
     {{- fail (printf "workerGroups.%s: a group cannot grow from 0; raise replicas, or set maxReplicas to 0" $name) -}}
   {{- else if and $group.deviceResource (not (hasKey $devices $group.backend)) -}}
     {{- fail (printf "workerGroups.%s: deviceResource is for the cuda and tpu back ends" $name) -}}
+  {{- else if and (gt $pods 1) (or (gt (int $group.workersPerPod) 1) (not (has $group.backend (list "cuda" "cpu")))) -}}
+    {{- fail (printf "workerGroups.%s: podsPerWorker is for the cuda and cpu back ends, with a workersPerPod of 1" $name) -}}
+  {{- else if or (mod $group.tensorParallel $pods) (mod $least $pods) (mod $most $pods) -}}
+    {{- fail (printf "workerGroups.%s: podsPerWorker must divide tensorParallel, replicas and maxReplicas" $name) -}}
   {{- end -}}
+  {{- $_ := set $group "ranksPerPod" (div (mul $group.workersPerPod $group.tensorParallel) $pods) -}}
   {{- $_ := set $group "scales" (gt $most $least) -}}
   {{- $_ := set $groups $name $group -}}
 {{- end -}}

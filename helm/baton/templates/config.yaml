@@ -1,7 +1,7 @@
 {{- $name := include "baton.name" . -}}
 {{- $config := deepCopy .Values.serve -}}
 {{- /* Helm's YAML reads a bare `off` as false. */ -}}
-{{- range list "speculate" "reasoning_parser" -}}
+{{- range list "speculate" "reasoning_parser" "quantize" -}}
   {{- if get $config . | kindIs "bool" }}{{ $_ := set $config . "off" }}{{ end -}}
 {{- end -}}
 {{- $_ := set $config "version" 1 -}}
@@ -37,9 +37,9 @@
   {{- $entry := pick $group "role" "backend" -}}
   {{- $_ := set $entry "name" $groupName -}}
   {{- $_ := set $entry "resources" (dict (print "baton-" $groupName) 1) -}}
-  {{- $_ := set $entry (ternary "min_replicas" "replicas" $group.scales) (mul $group.replicas $group.workersPerPod) -}}
-  {{- if $group.scales }}{{ $_ := set $entry "max_replicas" (mul $group.maxReplicas $group.workersPerPod) }}{{ end -}}
-  {{- range $key, $value := pick $group "workerMemory" "maxRequests" }}{{ $_ := set $entry (snakecase $key) $value }}{{ end -}}
+  {{- $_ := set $entry (ternary "min_replicas" "replicas" $group.scales) (div (mul $group.replicas $group.workersPerPod) $group.podsPerWorker) -}}
+  {{- if $group.scales }}{{ $_ := set $entry "max_replicas" (div (mul $group.maxReplicas $group.workersPerPod) $group.podsPerWorker) }}{{ end -}}
+  {{- range $key, $value := pick $group "workerMemory" "maxRequests" "tensorParallel" }}{{ $_ := set $entry (snakecase $key) $value }}{{ end -}}
   {{- $groups = append $groups $entry -}}
 {{- end -}}
 {{- $_ := set $config "groups" $groups -}}

@@ -73,17 +73,17 @@ spec:
 
   workerGroupSpecs:
     {{- range $groupName, $group := include "baton.groups" . | fromJson }}
-    {{- $workers := int $group.workersPerPod }}
-    {{- $offers := dict (print "baton-" $groupName) $workers }}
-    {{- if eq $group.backend "tpu" }}{{ $_ := set $offers "TPU" $workers }}{{ end }}
+    {{- $ranks := int $group.ranksPerPod }}
+    {{- $offers := dict (print "baton-" $groupName) $ranks }}
+    {{- if eq $group.backend "tpu" }}{{ $_ := set $offers "TPU" $ranks }}{{ end }}
     {{- with $device := $group.deviceResource }}
       {{- $_ := set $group "resources" ($group.resources | default dict) }}
       {{- range $kind := list "requests" "limits" }}
         {{- $amounts := get $group.resources $kind | default dict }}
-        {{- if and (hasKey $amounts $device) (ne (int (get $amounts $device)) $workers) }}
-          {{- fail (printf "workerGroups.%s: a pod gets one %s for each of workersPerPod; set that instead" $groupName $device) }}
+        {{- if and (hasKey $amounts $device) (ne (int (get $amounts $device)) $ranks) }}
+          {{- fail (printf "workerGroups.%s: a pod gets one %s for each rank; set workersPerPod or tensorParallel instead" $groupName $device) }}
         {{- end }}
-        {{- $_ := set $group.resources $kind (set $amounts $device $workers) }}
+        {{- $_ := set $group.resources $kind (set $amounts $device $ranks) }}
       {{- end }}
       {{- $taint := ternary "google.com/tpu" "nvidia.com/gpu" (eq $group.backend "tpu") }}
       {{- $toleration := dict "key" $taint "operator" "Exists" "effect" "NoSchedule" }}
@@ -95,7 +95,7 @@ spec:
       maxReplicas: {{ int $group.maxReplicas }}
       rayStartParams:
         {{- include "baton.rayStartParams" . | nindent 8 }}
-        num-gpus: {{ ternary $workers 0 (eq $group.backend "cuda") | quote }}
+        num-gpus: {{ ternary $ranks 0 (eq $group.backend "cuda") | quote }}
         resources: {{ toJson $offers | squote | quote }}
       template:
         metadata:
