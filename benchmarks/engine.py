@@ -18,6 +18,7 @@ from baton_workers.backends.cuda.runner import CudaRunner
 from baton_workers.config import EngineConfig, Speculation
 from baton_workers.engine.loop import Engine
 from baton_workers.models.batch import Layout, Table
+from baton_workers.planning import DEVICES, forecast
 from benchmarks.shapes import SHAPES, write_config
 from benchmarks.workloads import MAX_CONTEXT, WORKLOADS, measure
 
@@ -34,7 +35,7 @@ class ForcedAcceptance(TritonOps):
 
 
 class Bench:
-    def __init__(self, model: str, saves_states: bool = False) -> None:
+    def __init__(self, model: str, saves_states: bool = False, fp8: bool = False) -> None:
         size, _, drafting = model.partition("+")
         started = time.perf_counter()
         with tempfile.TemporaryDirectory() as folder:
@@ -46,10 +47,12 @@ class Bench:
                 speculation=Speculation.parse("mtp:3" if drafting else "off"),
                 max_context=MAX_CONTEXT,
                 saves_states=saves_states,
+                quantize="fp8" if fp8 else None,
             )
             torch.set_num_threads(1)
-            runner = CudaRunner(config, ForcedAcceptance(saves_states), lambda activity, share: None)
-        self.start_up_seconds = time.perf_counter() - started
+            runner = CudaRunner(config, ForcedAcceptance(saves_states), None, lambda activity, share: None)
+            self.start_up_seconds = time.perf_counter() - started
+            self.planned = forecast(config, DEVICES["h100"]._replace(memory_bytes=torch.cuda.mem_get_info()[1]), 1)
         self._reports: queue.SimpleQueue[list[Progress]] = queue.SimpleQueue()
         self.engine = Engine(runner, None, self._reports.put)
 
@@ -72,12 +75,14 @@ def main() -> None:
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS), help=f"any of {', '.join(WORKLOADS)}")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--saved-states", action="store_true", help="commit by saved states, not by replay")
+    parser.add_argument("--fp8", action="store_true", help="as with --quantize fp8")
     arguments = parser.parse_args()
 
-    bench = Bench(arguments.model, arguments.saved_states)
+    bench = Bench(arguments.model, arguments.saved_states, arguments.fp8)
     figures = {name: measure(WORKLOADS[name], bench.run, arguments.repeats) for name in arguments.workloads}
     bench.engine.close()
-    print(json.dumps(figures | {"start_up_seconds": round(bench.start_up_seconds, 1)}))
+    memory = {"planned_bytes": sum(bench.planned[:3]), "peak_bytes": torch.cuda.max_memory_reserved()}
+    print(json.dumps(figures | memory | {"start_up_seconds": round(bench.start_up_seconds, 1)}))
 
 
 if __name__ == "__main__":

@@ -42,6 +42,16 @@ SHAPES: dict[str, dict[str, Any]] = {
         "linear_num_value_heads": 32,
         "tie_word_embeddings": False,
     },
+    "27B": {
+        **_COMMON,
+        "hidden_size": 5120,
+        "intermediate_size": 17_408,
+        "num_hidden_layers": 64,
+        "num_attention_heads": 24,
+        "num_key_value_heads": 4,
+        "linear_num_value_heads": 48,
+        "tie_word_embeddings": False,
+    },
     "35B-A3B": {
         **_COMMON,
         "model_type": "qwen3_5_moe_text",
