@@ -21,7 +21,8 @@ FP8 = "F8_E4M3"
 FLOATS = ("BF16", "F16", "F32", "F64")
 
 _FP8_SCALES = "_scale_inv"  # Despite the name, they multiply.
-_NUMPY_DTYPES = {"BF16": DTYPES["bfloat16"], "F16": "<f2", "F32": "<f4", "F64": "<f8", "U32": "<u4", FP8: "u1"}
+_NUMPY_CODES = {"F16": "<f2", "F32": "<f4", "F64": "<f8", "U32": "<u4", FP8: "u1"}
+_NUMPY_DTYPES = {"BF16": DTYPES["bfloat16"]} | {name: np.dtype(code) for name, code in _NUMPY_CODES.items()}
 
 # All of a layer's experts in one tensor, as transformers and as mlx-lm write them.
 _FUSED = re.compile(r"(?P<module>.*)\.experts\.(?P<projection>gate_up_proj|down_proj)")

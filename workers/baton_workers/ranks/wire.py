@@ -14,7 +14,8 @@ from baton_workers.engine.plan import Admission, Copy, PageGrant, Plan, Row
 def encode_plan(plan: Plan) -> StepPlan:
     def row(row: Row) -> StepPlan.Row:
         masks = () if row.masks is None else [mask.tobytes() for mask in row.masks]
-        return StepPlan.Row(**row._asdict() | {"masks": masks})
+        fields: dict[str, Any] = row._asdict() | {"masks": masks}
+        return StepPlan.Row(**fields)
 
     return StepPlan(
         admissions=[StepPlan.Admission(**admission._asdict()) for admission in plan.admissions],

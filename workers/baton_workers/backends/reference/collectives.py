@@ -17,9 +17,8 @@ from baton_workers.errors import SetupError
 class TorchCollectives:
     def __init__(self, peers: Peers, degree: int, device: torch.device) -> None:
         self._number, self._degree = peers.number, degree
-        if (
-            len(set(peers.exchange(peers.host))) == 1
-        ):  # Their ports take no key, so they face the network only if they must.
+        # Their ports take no key, so they face the network only if they must.
+        if len(set(peers.exchange(peers.host))) == 1:
             peers = peers._replace(host="127.0.0.1")
         cards = peers.exchange(str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else None)
         self.on_device = len(set(cards)) == degree  # Only then can a CUDA graph hold them.
@@ -63,9 +62,10 @@ def _meet(peers: Peers, degree: int) -> dist.Store:
 
 def _gloo(store: dist.Store, peers: Peers, degree: int) -> Any:
     """Left alone, it would listen wherever the machine's name leads."""
-    options = dist.ProcessGroupGloo._Options()
-    options._devices = [dist.ProcessGroupGloo.create_device(hostname=peers.host)]
-    return dist.ProcessGroupGloo(store, peers.number, degree, options)  # type: ignore[arg-type]
+    gloo: Any = dist.ProcessGroupGloo
+    options = gloo._Options()
+    options._devices = [gloo.create_device(hostname=peers.host)]
+    return gloo(store, peers.number, degree, options)
 
 
 def _nccl(store: dist.Store, peers: Peers, degree: int) -> Any:
