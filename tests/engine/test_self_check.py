@@ -65,9 +65,8 @@ FAMILY_FAULTS = {
 
 
 def plant(monkeypatch, name, fault=None):
-    monkeypatch.setattr(
-        "baton_workers.backends.cuda.runner.TritonOps", type("Faulty", (ReferenceOps,), {name: fault or FAULTS[name]})
-    )
+    faulty = type("Faulty", (ReferenceOps,), {name: fault or FAULTS[name]})
+    monkeypatch.setattr("baton_workers.backends.cuda.runner.TritonOps", lambda saves_states, _: faulty(saves_states))
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="cuda-sim needs Triton's interpreter, which a GPU turns off here")

@@ -131,7 +131,8 @@ def test_shared_memory_can_be_turned_off(run):
 
 
 def test_the_docs_name_every_flag():
-    docs = "".join((STORED.parents[2] / "docs" / name).read_text() for name in ("cli.md", "store.md", "bench.md"))
+    pages = ("cli.md", "store.md", "bench.md", "large-models.md")
+    docs = "".join((STORED.parents[2] / "docs" / name).read_text() for name in pages)
     commands = typer.main.get_command(cli.app).commands.values()
     flags = {name for command in commands for flag in command.params for name in flag.opts if name.startswith("--")}
     assert {flag for flag in flags if not re.search(rf"{flag}(?![\w-])", docs)} == set()
@@ -207,7 +208,6 @@ def test_a_bad_config_file(run, tmp_path, text, complaint):
         ("serve demo --allow-mixed-weights", "needs --cluster-address"),
         ("serve demo --worker-memory lots", "a size such as"),
         ("serve demo --decode cpu:4-2", "from its minimum to 64"),
-        ("serve demo --tensor-parallel 3", "3 does not divide the model's 4 linear-attention value heads"),
         ("serve demo --tensor-parallel 2 --decode mlx", "cannot work on the mlx back end"),
         ("serve demo --quantize awq", "must be fp8 or off, not 'awq'"),
         ("serve demo --host 192.0.2.1", "give --api-key, or --allow-unauthenticated"),

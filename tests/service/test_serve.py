@@ -302,6 +302,11 @@ def test_a_taken_port(flag):
     assert f"port {port} on 127.0.0.1 is taken; choose another with {flag}" in line
 
 
+def test_a_degree_that_does_not_divide_the_heads():
+    line = one_line(baton("serve", "demo", "--port", 0, "--http-port", 0, "--tensor-parallel", 3))
+    assert "3 does not divide the model's 4 linear-attention value heads" in line
+
+
 @pytest.mark.parametrize("status", [403, 404, None])
 def test_a_refused_download(tmp_path, status):
     class Hub(http.server.BaseHTTPRequestHandler):

@@ -11,6 +11,7 @@ import torch
 
 from baton_workers.backends.reference.ops import ReferenceOps
 from baton_workers.backends.reference.storage import from_numpy, to_numpy
+from baton_workers.config import EngineConfig
 from baton_workers.models.batch import TILE_TOKENS, Batch, Phase, pack_layout
 
 PAGE = 16
@@ -67,10 +68,10 @@ class Torch:
 
 class Jax(Torch):
     def __init__(self, name):
-        from baton_workers.backends.tpu.devices import host_device
+        from baton_workers.backends.tpu.devices import host_mesh
         from baton_workers.backends.tpu.kernels.ops import PallasOps, XlaOps
 
-        host_device()
+        host_mesh(EngineConfig(".", "jax"))
         self.ops = PallasOps(interpret=True) if name == "pallas" else XlaOps()
 
     def call(self, name, *arguments):

@@ -132,12 +132,12 @@ def test_no_tpu_is_an_error(hybrid):
 
 @pytest.mark.slow
 @pytest.mark.skipif(devices._tpu_chips() > 0, reason="this machine has a TPU")
-@pytest.mark.parametrize("find", ["default_device(EngineConfig('.', 'jax'))", "host_device()"])
+@pytest.mark.parametrize("find", ["default_mesh", "host_mesh"])
 def test_with_no_tpu_libtpu_is_never_loaded(find):
     script = f"""
 import psutil
 from baton_workers.backends.tpu.devices import *
-{find}
+{find}(EngineConfig(".", "jax"))
 assert not any("libtpu.so" in mapping.path for mapping in psutil.Process().memory_maps())
 """
     environment = {name: value for name, value in os.environ.items() if name != "JAX_PLATFORMS"}
