@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -40,6 +41,7 @@ from baton_workers.service import WorkerServer
 ON_HEAD = {"node:__internal_head__": 0.001}  # Ray gives its head this resource.
 
 _STORE_SHARE = 0.15  # Of the host's memory.
+_LAUNCHES = 4
 
 
 class Orders(NamedTuple):
@@ -100,9 +102,6 @@ class Worker:
         """Its address. Only the first call starts anything."""
         self._server = self._server or self._start(orders)
         return self._server.address
-
-    def is_placed(self) -> bool:
-        return True
 
     def _start(self, orders: Orders) -> WorkerServer:
         shape, host = self._shape, ray.util.get_node_ip_address()
@@ -228,14 +227,23 @@ def _reason(error: ray.exceptions.RayError) -> str:
 
 
 class Watched:
-    """An actor whose `serve` is called again and again: the first call starts it, and the others show that it lives."""
+    """An actor whose `serve` is called again and again: the first call starts it, and the others show that it lives.
 
-    def __init__(self, handle: Any) -> None:
-        self.handle = handle
+    Ray may ask any node to place an actor, and drops the actor if that node has just left, as a gateway's does in an
+    upgrade. So one that ends before it has existed is launched again.
+    """
+
+    def __init__(self, launch: Callable[[], Any]) -> None:
         self.address: str | None = None
         self.refusal: str | None = None  # Why it could not start.
         self.ended = False
+        self._launch, self._launches = launch, 0
         self._call: Any = None
+        self._create()
+
+    @property
+    def is_placed(self) -> bool:
+        return is_done(self._created)
 
     def poll(self, *arguments: object) -> None:
         """Never waits."""
@@ -247,16 +255,27 @@ class Watched:
             except ray.exceptions.ActorUnavailableError:
                 pass  # Ray has yet to learn whether it died.
             except ray.exceptions.RayError:
-                self.ended = True
+                self.ended = self._launches == _LAUNCHES or self._has_existed()
+                if not self.ended:
+                    self._create()
             self._call = None
         if self._call is None and not self.ended and not self.refusal:
             self._call = self.handle.serve.remote(*arguments)
+
+    def _create(self) -> None:
+        self.handle = self._launch()
+        self._created = self.handle.__ray_ready__.remote()
+        self._launches += 1
+
+    def _has_existed(self) -> bool:
+        with suppress(ray.exceptions.RayError):
+            return bool(self.address or ray.get(self._created, timeout=0))
+        return False
 
 
 @dataclass
 class _Started:
     actor: Watched
-    placed: Any  # A call that returns once Ray has found it a node.
     shape: Shape
     port: WorkerPort | None = None
     answers: bool = False  # On its port, so there is no need to ask Ray whether it lives.
@@ -272,8 +291,8 @@ class WorkerActors:
 
     def start(self, id: str, shape: Shape) -> None:
         where = self._place(id, shape) if shape.processes > 1 else {"label_selector": dict(shape.labels)}
-        handle = start(Worker, id, id, shape, resources=shape.resources, lifetime=self._lifetime, **where)
-        self._started[id] = _Started(Watched(handle), handle.is_placed.remote(), shape)
+        launch = partial(start, Worker, id, id, shape, resources=shape.resources, lifetime=self._lifetime, **where)
+        self._started[id] = _Started(Watched(launch), shape)
         self._started[id].actor.poll(self._orders())
 
     def look(self, ids: Sequence[str]) -> dict[str, Sighting]:
@@ -321,7 +340,7 @@ def _without_asking(started: _Started) -> Sighting | None:
         return Sighting(WorkerStatus(state="failed", detail=actor.refusal))
     if actor.address:
         return None
-    if is_done(started.placed):
+    if actor.is_placed:
         return Sighting(WorkerStatus(state="loading", detail="fetching the model"))
     asked = {**started.shape.resources, **started.shape.labels}
     needs = ", ".join(f"{name}: {value}" for name, value in asked.items() if name not in (PRIVATE_LABEL, NODE_LABEL))

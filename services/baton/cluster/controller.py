@@ -193,7 +193,7 @@ class Controller:
     def _keep_store(self, now: float, store: BuiltInStore, secrets: Secrets) -> None:
         """It comes back on the port that it had, since every worker and gateway holds its address."""
         if not self._store and now >= self._store_backoff.not_before:
-            self._store = Watched(start(StateStore, STORE, resources=ON_HEAD, lifetime="detached"))
+            self._store = Watched(lambda: start(StateStore, STORE, resources=ON_HEAD, lifetime="detached"))
             self._store_started = now
         if not self._store:
             return
