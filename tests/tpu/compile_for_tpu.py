@@ -148,7 +148,8 @@ def sharded_programs():
     """For all four chips: 9B's steps, and a decode step of GLM-5.2's layer."""
     steps = [(QWEN_9B, bucket) for bucket in (Bucket.prefill(8, 8), Bucket.decode(8), Bucket.decode(8, drafts=3))]
     for config, bucket in [*steps, (LAYERS["glm-5.2"], Bucket.decode(8))]:
-        model, *arrays = shaped_model(config, 4, speculation=Speculation.parse("mtp:3" if config is QWEN_9B else "off"))
+        settings = {"speculation": Speculation("mtp", 3)} if config is QWEN_9B else {"sparse_pages": 256}
+        model, *arrays = shaped_model(config, 4, **settings)
         arrays = jax.tree.map(lambda x: Shaped((4 * x.shape[0], *x.shape[1:]), x.dtype), arrays)
         step = partial(PureSteps(model, PallasOps()).step, bucket)
         yield bucket.phase.value if config is QWEN_9B else "glm-5.2", step, (*arrays, bucket.pack())

@@ -4,7 +4,7 @@ import math
 
 from baton_store.snapshot.schema import DTYPES, Kind, Schema, StateSpec, row_bytes
 
-LANES = 128  # The width of a TPU's vectors.
+SUBLANES, LANES = 8, 128  # The shape of a TPU's vectors.
 
 
 def page_columns(spec: StateSpec) -> int:

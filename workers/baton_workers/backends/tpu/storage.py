@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array
 
 from baton_store.snapshot.schema import WIRE_PAGE_TOKENS, Kind, Schema, StateSpec
-from baton_workers.backends.tpu.padding import LANES, page_columns
+from baton_workers.backends.tpu.padding import LANES, SUBLANES, page_columns
 from baton_workers.backends.tpu.physical import fold, pool_dtype, put, take_rows
 from baton_workers.backends.tpu.programs import Programs
 from baton_workers.engine import admissions as fields
@@ -38,12 +38,14 @@ def empty_memory(schema: Schema, capacity: Capacity, vocab_size: int, platform: 
         # A step reads that one small pool itself, not through an operator.
         dtype = spec.dtype if spec.name == MTP_HIDDEN else pool_dtype(spec.dtype, platform)
         pools[spec.name] = [jnp.zeros(shape, dtype) for _ in range(spec.layers)]
+    # In whole vectors, or XLA stores the masks transposed and turns all of them for every lookup.
+    mask_rows = -(-mask_words(vocab_size) // (SUBLANES * LANES)) * SUBLANES
     table = Table(
         jnp.zeros((slots, capacity.positions), jnp.int32),
         jnp.zeros((slots, capacity.pages_for(capacity.positions)), jnp.int32),
         jnp.zeros((slots, -(-vocab_size // LANES), LANES), jnp.int32),
         jnp.zeros((slots, -(-vocab_size // LANES), LANES), jnp.float32),
-        jnp.zeros((slots, 1 + MAX_DRAFTS, -(-mask_words(vocab_size) // LANES), LANES), jnp.int32),
+        jnp.zeros((slots, 1 + MAX_DRAFTS, mask_rows, LANES), jnp.int32),
         *(jnp.zeros(slots, jnp.int32) for _ in fields.INTEGER_FIELDS),
         *(jnp.zeros(slots, jnp.float32) for _ in fields.FLOAT_FIELDS),
     )
