@@ -15,6 +15,7 @@ from baton_workers.errors import SetupError
 from tests.support.clusters import in_process
 from tests.support.engines import TRITON_BACKEND, Worker, hand_off, prompt_of, runner_for, sampler
 from tests.support.families import FLA_MODELS, TOP_K, WRITERS, checkpoint
+from tests.support.oracle import check_with_logprobs
 from tests.support.speculation import accepted_counts, hot
 
 slow = pytest.mark.slow
@@ -42,12 +43,7 @@ def worker(name, backend="cpu", speculate="off", store=None, **settings):
 
 
 def check(name, answer):
-    oracle, settings = checkpoint(name)[1], answer.job.sampler
-    assert len(answer.whole) == settings.max_tokens, answer.error
-    oracle.check(answer.prompt, answer.whole, settings)
-    expected = oracle.logits(answer.prompt, answer.whole).log_softmax(1).topk(3).values[-len(answer.tokens) :]
-    actual = torch.tensor([list(entry.top_logprobs) for entry in answer.logprobs])
-    torch.testing.assert_close(actual, expected, atol=3e-4, rtol=0)
+    check_with_logprobs(checkpoint(name)[1], answer)
 
 
 @pytest.mark.parametrize("name", [*FLA_MODELS, *WRITERS])

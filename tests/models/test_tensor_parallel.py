@@ -23,7 +23,7 @@ from baton_workers.ranks.wire import decode_plan, encode_plan
 from benchmarks.shapes import SHAPES
 from tests.support import checkpoints, families, fla
 from tests.support.engines import Worker, hand_off, prompt_of, sampler
-from tests.support.oracle import Oracle
+from tests.support.oracle import Oracle, check_with_logprobs
 from tests.support.ranks import ranked_runner
 from tests.support.speculation import accepted_counts, hot
 
@@ -70,20 +70,12 @@ def worker(folder, backend, degree, speculate="off", store=None, **settings):
         yield running
 
 
-def check(oracle, answer):
-    assert len(answer.whole) == answer.job.sampler.max_tokens, answer.error
-    oracle.check(answer.prompt, answer.whole, answer.job.sampler)
-    expected = oracle.logits(answer.prompt, answer.whole).log_softmax(1).topk(3).values[-len(answer.tokens) :]
-    actual = torch.tensor([list(entry.top_logprobs) for entry in answer.logprobs])
-    torch.testing.assert_close(actual, expected, atol=3e-4, rtol=0)
-
-
 @pytest.mark.parametrize("name", [*WRITERS, *RECURRENT])
 def test_each_family_on_four_ranks(checkpoint, name):
     folder, oracle = checkpoint(name)
     with worker(folder, "cpu", 4) as alone:
         for answer in alone.run_all([([300, 0, 150], sampler(3, logprobs=3)), (prompt_of(21), sampler(3, logprobs=3))]):
-            check(oracle, answer)
+            check_with_logprobs(oracle, answer)
 
 
 @pytest.mark.parametrize(
@@ -106,7 +98,7 @@ def test_hand_off_between_unequal_degrees_with_speculation(checkpoint, store, na
     folder, oracle = checkpoint(name)
     with worker(folder, *sender, "mtp:2", store) as prefill, worker(folder, *receiver, "mtp:2", store) as decode:
         answer = hand_off(prefill, decode, PROMPT, hot(8, seed=4, logprobs=3, logit_bias={5: 20, 6: 20}))
-    check(oracle, answer)
+    check_with_logprobs(oracle, answer)
     assert len(accepted_counts([answer])) > 1
 
 
@@ -121,7 +113,7 @@ def test_ranks_keep_up_with_a_cached_prefix_a_grammar_and_prompt_scores(checkpoi
             fresh, hit = (alone.run(prompt_of(40, degree), hot(5, logprobs=3), caching=caching) for _ in range(2))
             answers[degree] = alone.run(PROMPT, constrained), alone.run(PROMPT, sampler(1, prompt_logprobs=1))
         assert (fresh.cached_tokens, hit.cached_tokens) == (0, 37)
-        check(oracle, hit)
+        check_with_logprobs(oracle, hit)
     assert len(answers[1][0].tokens) == 9 and answers[2][0].tokens == answers[1][0].tokens
     whole, ranked = ([entry.logprob for entry in answers[degree][1].prompt_logprobs] for degree in (1, 2))
     assert len(whole) == len(PROMPT) - 1 and ranked == pytest.approx(whole, abs=3e-4)

@@ -62,3 +62,12 @@ def final_scores(logits, prompt, generated, sampler):
     if sampler.min_p:
         scores = transformers.MinPLogitsWarper(sampler.min_p)(ids, scores)
     return scores[0] + gumbel_noise(sampler.seed, ids.shape[1], torch.arange(len(logits)))
+
+
+def check_with_logprobs(oracle, answer):
+    """A whole answer that asked for 3 log-probabilities."""
+    assert len(answer.whole) == answer.job.sampler.max_tokens, answer.error
+    oracle.check(answer.prompt, answer.whole, answer.job.sampler)
+    expected = oracle.logits(answer.prompt, answer.whole).log_softmax(1).topk(3).values[-len(answer.tokens) :]
+    actual = torch.tensor([list(entry.top_logprobs) for entry in answer.logprobs])
+    torch.testing.assert_close(actual, expected, atol=3e-4, rtol=0)
